@@ -1,0 +1,1 @@
+"""Text in, tokens out: tokenizers, pretraining corpora and the records of human feedback. NumPy only."""

@@ -1,0 +1,146 @@
+"""Text to token ids and back: raw UTF-8 bytes by default, or any `tokenizer.json` of the `tokenizers` library."""
+
+import codecs
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from palm_flash.extras import require
+
+FILE_NAME = "tokenizer.json"
+# A tokenizer.json does not say which token ends a text, so the first of these that it holds is taken.
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS>", "[EOS]", "[SEP]")
+
+
+class Tokenizer(ABC):
+    vocab_size: int
+    eos_token: int
+    fingerprint: str  # equal for tokenizers of equal content
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Token ids, with no special token added. Text that spells a special token stays text."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """Text. Invalid UTF-8 becomes U+FFFD; special tokens and ids outside the vocabulary are left out."""
+
+    @abstractmethod
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """`decode` in pieces, each given as soon as its characters are whole."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> str:
+        """Write what is needed into `folder`, and return the name to keep in config.json."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+
+class ByteTokenizer(Tokenizer):
+    """One token a byte. Valid UTF-8 never holds byte 255, which leaves it free to end a text."""
+
+    vocab_size = 256
+    eos_token = 255
+    fingerprint = "bytes"
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(ids))
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        pieces = (bytes([token]) for token in map(int, ids) if 0 <= token < self.eos_token)
+        return codecs.iterdecode(pieces, "utf-8", errors="replace")
+
+    def save(self, folder: Path) -> str:
+        return "bytes"
+
+
+class SubwordTokenizer(Tokenizer):
+    """A `tokenizer.json` file."""
+
+    def __init__(self, path: Path) -> None:
+        tokenizers = require("tokenizers", f"Reading {path}")
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a whole one") from error
+        vocabulary = self.backend.get_vocab()
+        end = next((name for name in END_TOKENS if name in vocabulary), None)
+        if end is None:
+            raise ValueError(f"{path} has no end token; add one of {' '.join(END_TOKENS)} to its added_tokens")
+        self.backend.add_special_tokens([end])
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.backend.encode_special_tokens = True  # that is, encode them as the ordinary text they are
+        self.vocab_size = max(vocabulary.values()) + 1
+        self.eos_token = vocabulary[end]
+        self.fingerprint = hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+        self._special = {i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        self._lone_bytes = {i for name, i in vocabulary.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", name)}
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """`encode` for each text, on all cores."""
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode(list(self._text_tokens(ids)))
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        # A token's text depends on what precedes it (a leading space may go), so the last piece stays as context.
+        context: list[int] = []
+        pending: list[int] = []
+        for token in self._text_tokens(ids):
+            pending.append(token)
+            piece = self._continuation(context, pending)
+            # A run of <0x..> tokens is decoded as a whole: one bad byte later on changes all of it.
+            if piece and not piece.endswith("\ufffd") and token not in self._lone_bytes:
+                yield piece
+                context, pending = pending, []
+        if piece := self._continuation(context, pending):
+            yield piece
+
+    def save(self, folder: Path) -> str:
+        (folder / FILE_NAME).write_text(self.backend.to_str(), encoding="utf-8")
+        return FILE_NAME
+
+    def _continuation(self, context: list[int], ids: list[int]) -> str:
+        return self.decode(context + ids)[len(self.decode(context)) :]
+
+    def _text_tokens(self, ids: Iterable[int]) -> Iterator[int]:
+        return (token for token in map(int, ids) if 0 <= token < self.vocab_size and token not in self._special)
+
+
+def load_tokenizer(spec: str | Path = "bytes") -> Tokenizer:
+    """The tokenizer named by "bytes", a tokenizer.json, a folder that holds one, or a Hugging Face Hub name."""
+    if spec == "bytes":
+        return ByteTokenizer()
+    path = Path(spec).expanduser()
+    if path.is_dir():
+        path /= FILE_NAME
+    elif not path.exists() and isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):
+        path = _download(spec)
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist; give 'bytes', a {FILE_NAME}, its folder or a Hub name")
+    return SubwordTokenizer(path)
+
+
+def _download(name: str) -> Path:
+    hub = require("huggingface_hub", f"Fetching the tokenizer {name}")
+    try:
+        return Path(hub.hf_hub_download(name, FILE_NAME))
+    except Exception as error:  # the HTTP client's errors, which differ between versions, come through unwrapped
+        raise OSError(
+            f"{name} is not a local path, and the Hub gave no {FILE_NAME} for it ({type(error).__name__}); "
+            "check the name and the connection, or give the file"
+        ) from error
