@@ -4,7 +4,6 @@ Dialogues are written as in Bai et al. 2022, "Training a Helpful and Harmless As
 """
 
 import math
-import os
 import random
 import re
 import reprlib
@@ -46,6 +45,10 @@ def read_records(path: str | Path) -> list[Record]:
         raise ValueError(f"{path}:{error.line}: {error}") from None
     if not records:
         raise ValueError(f"{path} holds no records; give a file with at least one")
+    *others, last = records
+    total = sum(record.rating or 0 for record in others)
+    if last.rating and _topic(last).lower() == "total" and math.isclose(last.rating, total):  # a spreadsheet's footer
+        raise ValueError(f"{last.where}: this row is the sum of the ratings above it; remove it")
     return records
 
 
@@ -187,8 +190,8 @@ def _exchange(prompt: Any, reply: Any) -> tuple[str, str]:
 
 def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str]:
     """The start that both sides share, as the prompt, and the rest of each."""
-    shared = os.path.commonprefix([chosen, rejected])
-    cut = len(shared)
+    cut = next((i for i, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
+    shared = chosen[:cut]
     if ASSISTANT in shared:
         cut = shared.rindex(ASSISTANT) + len(ASSISTANT)
     else:

@@ -58,7 +58,8 @@ def field_name(header: str) -> str:
 
 def _check_text(line: int, text: str) -> None:
     if bad := re.search("[\0\udc80-\udcff]", text):
-        raise RowError(line + text.count("\n", 0, bad.start()), "the text is not UTF-8; save the file as UTF-8")
+        cause = "holds a NUL byte, as UTF-16 and binary files do" if bad[0] == "\0" else "is not UTF-8"
+        raise RowError(line + text.count("\n", 0, bad.start()), f"the text {cause}; save the file as UTF-8 text")
     if len(text.removesuffix("\n")) > MAX_CHARACTERS:
         raise RowError(line, TOO_LONG)
 
@@ -75,7 +76,9 @@ def _txt(file: IO[str]) -> Rows:
 
 def _json_lines(file: IO[str]) -> Rows:
     for line, text in _txt(file):
-        row, end = _json_value(line, text := text.strip(), 0)
+        if (text := text.strip()) in ("[", "{"):
+            raise RowError(line, "this JSON spans several lines; name the file .json, or put one record on each line")
+        row, end = _json_value(line, text, 0)
         if end < len(text):
             raise RowError(line, "there is more after the JSON value; put one record on each line, with no comma")
         yield line, row
@@ -131,6 +134,8 @@ def _csv(file: IO[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     lines = _lines(file)
     head = list(islice(lines, MAX_HEADER_LINE))
+    if not head:
+        return
     skipped, delimiter = _find_header(head)
     line, size = skipped + 1, 0
 
@@ -167,11 +172,11 @@ def _csv(file: IO[str]) -> Rows:
 def _find_header(head: list[str]) -> tuple[int, str]:
     """How many title and empty lines come before the first that names a field, and that line's delimiter."""
     for index, text in enumerate(head):
-        for delimiter in ",;\t":
+        for delimiter in sorted(",;\t", key=text.count, reverse=True):
             cells = [field_name(cell.strip().strip('"')) for cell in text.split(delimiter)]
             if set(cells) & set(FIELDS):
                 # One column has no delimiter, so commas in its text are text. U+001F stands for none.
-                return index, delimiter if len(cells) > 1 else "\t" if "\t" in text else "\x1f"
+                return index, delimiter if len(cells) > 1 else "\x1f"
     raise RowError(1, f"no header in the first {MAX_HEADER_LINE} lines; name the columns from {', '.join(FIELDS)}")
 
 
@@ -183,6 +188,6 @@ def _parquet(path: Path) -> Rows:
             columns = [name for name in file.schema_arrow.names if field_name(name) in FIELDS] or None
             batches = file.iter_batches(batch_size=64, columns=columns)
             yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-    except (arrow.ArrowException, OSError, ValueError) as error:
+    except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"{path} is not a readable Parquet file ({cause}); replace it with a whole copy") from error

@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -69,7 +70,8 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         tokenizers = require("tokenizers", f"Reading {path}")
         try:
-            self.backend = tokenizers.Tokenizer.from_file(str(path))
+            self._json = _prepared(path.read_bytes())
+            self.backend = tokenizers.Tokenizer.from_str(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a whole one") from error
         vocabulary = self.backend.get_vocab()
@@ -77,12 +79,10 @@ class SubwordTokenizer(Tokenizer):
         if end is None:
             raise ValueError(f"{path} has no end token; add one of {' '.join(END_TOKENS)} to its added_tokens")
         self.backend.add_special_tokens([end])
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self.backend.encode_special_tokens = True  # that is, encode them as the ordinary text they are
         self.vocab_size = max(vocabulary.values()) + 1
         self.eos_token = vocabulary[end]
-        self.fingerprint = hashlib.sha256(self.backend.to_str().encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(self._json.encode()).hexdigest()
         self._special = {i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
         self._lone_bytes = {i for name, i in vocabulary.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", name)}
 
@@ -111,7 +111,7 @@ class SubwordTokenizer(Tokenizer):
             yield piece
 
     def save(self, folder: Path) -> str:
-        (folder / FILE_NAME).write_text(self.backend.to_str(), encoding="utf-8")
+        (folder / FILE_NAME).write_text(self._json, encoding="utf-8")
         return FILE_NAME
 
     def _continuation(self, context: list[int], ids: list[int]) -> str:
@@ -119,6 +119,19 @@ class SubwordTokenizer(Tokenizer):
 
     def _text_tokens(self, ids: Iterable[int]) -> Iterator[int]:
         return (token for token in map(int, ids) if 0 <= token < self.vocab_size and token not in self._special)
+
+
+def _prepared(file: bytes) -> str:
+    """One spelling of a tokenizer.json, without the settings that would cut, pad or randomise a text's tokens."""
+    definition = json.loads(file) | {"truncation": None, "padding": None}
+    model = definition["model"]
+    if model.get("dropout"):
+        model["dropout"] = None
+    if isinstance(model["vocab"], list):
+        # A Unigram model also holds its special tokens as ordinary pieces; a very low score keeps text from them.
+        special = {token["content"] for token in definition["added_tokens"] if token["special"]}
+        model["vocab"] = [[piece, -1e4 if piece in special else score] for piece, score in model["vocab"]]
+    return json.dumps(definition, sort_keys=True)
 
 
 def load_tokenizer(spec: str | Path = "bytes") -> Tokenizer:

@@ -1,0 +1,114 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from palm_flash.data.records import Record, hold_out, read_records
+
+DATA = os.environ.get("PALM_FLASH_TEST_DATA") and Path(os.environ["PALM_FLASH_TEST_DATA"]).resolve()
+HI = "\n\nHuman: Hi\n\nAssistant:"
+
+
+def read(*rows):
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return read_records("a.jsonl")
+
+
+def chat(*contents, first=0):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents, first)]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": "Fine", "id": 7}, ("", "Fine")),
+        ({" Text": "Fine", "RATING": "4,5"}, ("", "Fine", None, 4.5)),
+        ({"prompt": "Q", "response": " A", "rating": 0}, ("Q", " A", None, 0.0)),
+        ("Q", ("Q",)),
+        ({"prompt": "Q"}, ("Q",)),
+        ({"prompt": "Q", "chosen": "so a", "rejected": "so b"}, ("Q", "so a", "so b")),
+        ({"chosen": "It was good", "rejected": "It was grim"}, ("It was", " good", " grim")),
+        ({"chosen": "I can", "rejected": "I can't"}, ("I", " can", " can't")),
+        ({"chosen": "Yes.", "rejected": "Yes!"}, ("Yes", ".", "!")),
+        ({"chosen": "same", "rejected": "same"}, ("same", "", "")),
+        ({"chosen": "", "rejected": ""}, ("", "", "")),
+        ({"chosen": f"{HI} a{HI} I do", "rejected": f"{HI} a{HI} I go"}, (f"{HI} a{HI}", " I do", " I go")),
+        (chat("Hi", "a", "Hi", "b"), (f"{HI} a{HI}", " b")),
+        (chat("Hi"), (HI,)),
+        ({"prompt": chat("Hi")}, (HI,)),
+        ({"messages": [{"role": "system", "content": "S"}, *chat("Hi", "a")]}, (f"\n\nSystem: S{HI}", " a")),
+        ({"prompt": chat("Hi"), "response": "a"}, (HI, " a")),
+        ({"chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}, (HI, " a", " b")),
+        ({"prompt": "Hi", "chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}, (HI, " a", " b")),
+        ({"prompt": chat("Hi"), "chosen": chat("a", first=1), "rejected": chat("b", first=1)}, (HI, " a", " b")),
+        ({"chosen": chat("Hi", "a", "Hi", "b"), "rejected": chat("Hi", "c")}, (HI, f" a{HI} b", " c")),
+    ],
+)
+def test_each_shape_becomes_a_prompt_and_responses(row, expected):
+    assert read(row) == [Record("a.jsonl:1", *expected)]
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.txt", ""), ("a.csv", "Prompt\n")])
+def test_a_list_of_prompts_keeps_its_commas(name, header):
+    Path(name).write_text(f"{header}Well, why; how?\n\n007\n")
+    assert [(r.prompt, r.response) for r in read_records(name)] == [("Well, why; how?", None), ("007", None)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"text": "a", "rating": 1}, {"text": "b"}], ":2: there is no 'rating'"),
+        ([{"text": "a", "rating": None}, {"text": "b", "rating": 1}], ":1: there is no 'rating'"),
+        ([{"prompt": "a", "response": "b"}, {"prompt": "a"}], ":2: there is no 'response'"),
+        ([{"prompt": "a", "response": "b"}, {"response": "b"}], ":2: there is no 'prompt'"),
+        ([{"chosen": "a"}], ":1: there is no 'rejected'"),
+        ([{"prompt": "a", "rating": 1}], ":1: there is a 'rating' but no 'response'"),
+        ([{"prompt": "a", "text": "b"}], ":1: 'text' beside 'prompt'"),
+        ([{"review": "a"}], ":1: none of ['review'] is a known field"),
+        ([{"text": "a", "Text": "b"}], ":1: two fields differ only in case"),
+        ([{"text": 7}], ":1: found 7.0 where text belongs"),
+        ([{"text": "\ud83d"}], ":1: the text holds '\\ud83d'"),
+        ([{"text": "a", "rating": "1,234"}], ":1: the comma in the rating 1,234"),
+        *(([{"text": "a", "rating": bad}], ":1: the rating") for bad in [float("nan"), "inf", "1_0", 10**400, [4]]),
+        ([[{"role": "tool", "content": "a"}]], ":1: the message"),
+        ([{"messages": "Hi"}], ":1: found 'Hi' where messages belong"),
+        ([{"chosen": chat("Hi"), "rejected": chat("Hi", "a")}], ":1: a reply has no assistant message"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line(rows, message):
+    with pytest.raises(ValueError) as error:
+        read(*rows)
+    assert str(error.value).startswith("a.jsonl" + message)
+
+
+@pytest.mark.parametrize("form", ["{0}|{1}", "|{0}", "\n\nHuman: {0}\n\nAssistant: {1}\n\nHuman: Hi\n\nAssistant:|a"])
+def test_holding_out_keeps_each_prompt_on_one_side(form):
+    rng = random.Random(0)
+    topics = [rng.randrange(100) for _ in range(400)]
+    records = [Record(str(i), *form.format(topic, i).split("|")) for i, topic in enumerate(topics)]
+    train, valid = hold_out(records, 0.1, seed=1)
+    assert sorted(train + valid, key=lambda record: int(record.where)) == records
+    assert not {topics[int(record.where)] for record in train} & {topics[int(record.where)] for record in valid}
+    assert abs(len(valid) - 40) <= 2
+    assert hold_out(records, 0.1, seed=1)[1] == valid != hold_out(records, 0.1, seed=2)[1]
+
+
+def test_holding_out_fills_both_sides_or_says_why_not():
+    common, rare = [Record("", "common")] * 50, [Record("", "rare")]
+    for seed in range(5):
+        assert hold_out(common + rare, 0.001, seed) == hold_out(common + rare, 0.1, seed) == (common, rare)
+        assert all(hold_out(common + rare, 0.999, seed))
+    with pytest.raises(ValueError, match="2 different prompts"):
+        hold_out(common, 0.1, 0)
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        hold_out(common + rare, 1.0, 0)
+
+
+@pytest.mark.skipif(not DATA, reason="PALM_FLASH_TEST_DATA is not set")
+def test_public_feedback_reads_whole():
+    pairs = read_records(DATA / "hh-rlhf/helpful-base.jsonl.gz")
+    assert len(pairs) == 2354 and all(pair.prompt.endswith("\n\nAssistant:") for pair in pairs)
+    rated = read_records(DATA / "sst5/dev.jsonl")
+    assert len(rated) == 1101 and {record.rating for record in rated} == {1, 2, 3, 4, 5}

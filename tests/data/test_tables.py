@@ -1,0 +1,131 @@
+import csv
+import gzip
+import io
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from palm_flash.data import tables
+from palm_flash.data.records import read_records
+
+ROWS = [('Café, "très"\nbien', 4.0), ("NA", 1.5), ("007", 3.0)]
+OBJECTS = [{"text": text, "rating": rating} for text, rating in ROWS]
+CELL = '"Café, ""très""\nbien"'
+FORMS = {
+    "plain.csv": f"text,rating\n{CELL},4\nNA,1.5\n007,3\n",
+    "excel.CSV": f"\ufeff Text ,RATING,\n{CELL},4.0,\nNA,1.5,\n007,3,\n,,\n".replace("\n", "\r\n"),
+    "german.csv": f"sep=;\nReviews, text and rating;\n\ntext;rating\n{CELL};4\n;\nNA;1,500\n007;3,0",
+    "typed.csv": f'id, "rating", text\n1, 4, {CELL}\n2, "1,5", NA\n3, +3, 007\n',
+    "joined.tsv": f"text\trating\n{CELL}\t4\n\ufefftext\trating\nNA\t1.5\n007\t3\n",
+    "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, OBJECTS)),
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)),
+    "array.json": json.dumps(OBJECTS, indent=2, ensure_ascii=False),
+}
+
+
+def read(name, content):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_records(name)
+
+
+def values(records):
+    return [(record.response, record.rating) for record in records]
+
+
+def parquet_bytes(objects):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.Table.from_pylist(objects), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_records(name):
+    assert values(read(name, FORMS[name])) == ROWS
+    assert values(read(f"{name}.gz", gzip.compress(FORMS[name].encode()))) == ROWS
+
+
+def test_parquet_gives_the_same_records_numbered_by_row():
+    records = read("a.parquet", parquet_bytes([{"Text": text, "rating": rating, "x": b""} for text, rating in ROWS]))
+    assert values(records) == ROWS and records[2].where == "a.parquet:3"
+
+
+def test_a_record_knows_the_line_it_starts_on():
+    for name, lines in {"german.csv": [5, 8, 9], "lines.jsonl": [1, 3, 5], "array.json": [2, 6, 10]}.items():
+        assert [record.where for record in read(name, FORMS[name])] == [f"{name}:{line}" for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text\nfine\ncafé\n".encode("cp1252"), ":3: the text is not UTF-8"),
+        ("a.json", '["fine",\n"café"]'.encode("cp1252"), ":2: the text is not UTF-8"),
+        ("a.json", '["fine"]'.encode("utf-16"), ":1: the text is not UTF-8"),
+        ("a.txt", "fine".encode("utf-16-le"), ":1: the text holds a NUL"),
+        ("a.csv", "review,stars\nfine,4\n", ":1: no header"),
+        ("a.csv", "text,Text\na,b\n", ":1: two columns are named 'text'"),
+        ("a.csv", "prompt,response,\nWell, why?,Because\n", ":2: 3 cells under 2 columns"),
+        ("a.csv", 'text,rating\nfine,4\n"open,3\nnext,2\n', ":3: a quote is out of place"),
+        ("a.csv", "text,rating\nfine,4\ndull,1.5\nTotal,5.5\n", ":4: this row is the sum"),
+        ("a.csv", "text,rating\n", " holds no records"),
+        ("a.csv", "", " holds no records"),
+        ("a.jsonl", '"fine"\n{"text": "cut', ":2: not valid JSON"),
+        ("a.jsonl", '"a",\n"b"', ":1: there is more after the JSON value"),
+        ("a.jsonl", '[\n"a"\n]', ":1: this JSON spans several lines"),
+        ("a.json", '["a",\n"b"', ":2: the array has no closing"),
+        ("a.json", '["a"\n"b"]', ":2: a comma or ] is missing"),
+        ("a.json", '["a"]\n["b"]', ":2: there is more after the array"),
+        ("a.jsonl.gz", gzip.compress(b'"fine"\n', mtime=0)[:-4], " is not a whole gzip file"),
+        ("a.xlsx", "PK", " is not of a known type"),
+    ],
+)
+def test_a_bad_file_is_named_with_line_and_cause(name, content, message):
+    with pytest.raises(ValueError) as error:
+        read(name, content)
+    assert str(error.value).startswith(name + message)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.txt", "{}\n"), ("a.jsonl", '"{}"\n'), ("a.json", '["{}"]'), ("a.csv", 'prompt\n"\n{}"\n')]
+)
+def test_a_record_may_reach_the_size_limit_but_not_pass_it(name, form):
+    assert len(read(name, form.format("x" * 999_990))[0].prompt.strip()) == 999_990
+    for size in [1_000_001, 5_000_000]:
+        with pytest.raises(ValueError, match="more than 1,000,000 characters"):
+            read(name, form.format("x" * size))
+
+
+def test_nesting_is_limited_to_32():
+    def nested(depth):
+        return '{"text": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    assert read("a.jsonl", nested(32))[0].response == "a"
+    for depth in [33, 200_000]:
+        with pytest.raises(ValueError, match=":1: the record is nested more than 32"):
+            read("a.jsonl", nested(depth))
+
+
+def test_any_text_survives_every_format(monkeypatch):
+    monkeypatch.setattr(tables, "MAX_CHARACTERS", 200)  # so that the JSON window slides many times
+    rng = random.Random(0)
+    rows = [("".join(rng.choices('a ,;\t"\n\\[]{}é🙂\u2028', k=rng.randrange(12))), i / 4) for i in range(300)]
+    objects = [{"text": text, "rating": rating} for text, rating in rows]
+    assert values(read("a.json", json.dumps(objects, indent=1))) == rows
+    assert values(read("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in objects))) == rows
+    for delimiter in ",;\t":
+        csv.writer(buffer := io.StringIO(), delimiter=delimiter).writerows([("text", "rating"), *rows])
+        assert values(read("a.csv", buffer.getvalue())) == rows
+
+
+@pytest.mark.parametrize("name", [*FORMS, "a.parquet"])
+def test_a_mutated_file_gives_records_or_one_line_that_names_it(name):
+    rng = random.Random(0)
+    sample = FORMS[name].encode() if name in FORMS else parquet_bytes(OBJECTS)
+    for _ in range(100):
+        content, at = bytearray(sample), rng.randrange(len(sample))
+        content[at : at + rng.randrange(3)] = rng.choices(b'",;\n[]{}:\\\xff\x000a', k=rng.randrange(3))
+        try:
+            assert read(name, content)
+        except ValueError as error:
+            assert str(error).startswith(name) and "\n" not in str(error)

@@ -1,0 +1,86 @@
+import random
+from pathlib import Path
+
+import pytest
+
+from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
+
+
+@pytest.fixture(params=["bytes", "gpt2", "llama", "t5"])
+def tokenizer(request):
+    if request.param == "bytes":
+        return load_tokenizer()
+    return load_tokenizer(request.getfixturevalue("tokenizer_file")(request.param))
+
+
+def test_bytes_are_utf8_and_255_ends_a_text():
+    tokenizer = ByteTokenizer()
+    assert (tokenizer.vocab_size, tokenizer.eos_token) == (256, 255)
+    assert tokenizer.encode("é\0") == [0xC3, 0xA9, 0]
+    assert tokenizer.decode([0x61, 0xC3, 0x62, 0xE2]) == "a\ufffdb\ufffd"
+
+
+def test_text_that_spells_the_end_token_stays_text_and_is_neither_cut_nor_padded(tokenizer):
+    text = "the dog<|endoftext|> jumps over"
+    ids = tokenizer.encode(text)
+    assert tokenizer.eos_token not in ids
+    assert tokenizer.decode(ids) == text
+    assert tokenizer.encode("") == []
+
+
+def test_the_end_token_and_ids_outside_the_vocabulary_give_no_text(tokenizer):
+    assert tokenizer.decode([*tokenizer.encode("fox"), tokenizer.eos_token, tokenizer.vocab_size, 2**40, -1]) == "fox"
+
+
+def test_a_stream_of_any_ids_joins_to_decode(tokenizer):
+    rng = random.Random(0)
+    for _ in range(300):
+        ids = tokenizer.encode("a é 🙂 the")
+        for _ in range(rng.randrange(6)):
+            ids.insert(rng.randrange(len(ids) + 1), rng.randrange(tokenizer.vocab_size + 5))
+        assert "".join(tokenizer.stream(ids)) == tokenizer.decode(ids)
+
+
+def test_a_stream_is_lazy_and_keeps_characters_whole(tokenizer):
+    ids = iter(tokenizer.encode("a 🙂 é and so on"))
+    pieces = tokenizer.stream(ids)
+    assert next(pieces) == "a"
+    assert ids.__length_hint__() > 5
+    assert "\ufffd" not in "".join(pieces)
+
+
+def test_a_saved_tokenizer_loads_equal(tokenizer, tmp_path):
+    name = tokenizer.save(tmp_path)
+    again = load_tokenizer(name if name == "bytes" else tmp_path)
+    assert again == tokenizer and hash(again) == hash(tokenizer)
+    assert again.encode("the fox") == tokenizer.encode("the fox")
+
+
+def test_different_tokenizers_differ(tokenizer_file):
+    assert len({ByteTokenizer(), load_tokenizer(tokenizer_file("gpt2")), load_tokenizer(tokenizer_file("t5"))}) == 3
+
+
+def test_a_bad_tokenizer_file_is_named(tokenizer_file):
+    with pytest.raises(ValueError, match="no end token"):
+        load_tokenizer(tokenizer_file(end="<stop>"))
+    for content in ['{"model": ', "[]", '{"model": {"vocab": 3}}']:
+        Path("cut.json").write_text(content)
+        with pytest.raises(ValueError, match=r"cut\.json is not a readable"):
+            load_tokenizer("cut.json")
+
+
+def test_only_a_name_goes_to_the_hub(tokenizer_file, monkeypatch):
+    path = tokenizer_file()
+
+    def download(name, file):
+        if (name, file) != ("org/model", "tokenizer.json"):
+            raise RuntimeError("404\nwith details")
+        return str(path)
+
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", download)
+    assert load_tokenizer("org/model") == load_tokenizer(path)
+    with pytest.raises(OSError, match="org/other is not a local path, and the Hub gave no"):
+        load_tokenizer("org/other")
+    for missing in ["run/tokenizer.json", "./org/model", ".", Path("org/model")]:
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            load_tokenizer(missing)
