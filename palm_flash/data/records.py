@@ -64,7 +64,8 @@ def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Re
         )
     order = sorted(sizes)
     random.Random(seed).shuffle(order)
-    held, wanted = set(), fraction * len(records)
+    held: set[str] = set()
+    wanted = fraction * len(records)
     for topic in order:
         if sizes[topic] < 2 * wanted and len(held) < len(sizes) - 1:  # taking it comes closer to the fraction
             held.add(topic)
