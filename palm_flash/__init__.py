@@ -1,0 +1,8 @@
+"""PaLM with flash attention, a reward model and RLHF."""
+
+from palm_flash.attention import attend
+from palm_flash.layers.config import PRESETS, PaLMConfig
+from palm_flash.palm import PaLM
+from palm_flash.reward import RewardModel
+
+__all__ = ["PRESETS", "PaLM", "PaLMConfig", "RewardModel", "attend"]

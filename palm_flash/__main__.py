@@ -1,0 +1,3 @@
+from palm_flash.cli import main
+
+main()

@@ -1,0 +1,132 @@
+"""`attend`: check the arguments, reduce the case to one that fused kernels take, and run the policy's choice."""
+
+import functools
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from palm_flash.attention import flash_attn
+from palm_flash.attention.policy import VARLEN_FROM, Case, Choice, Mask, choose
+from palm_flash.attention.reference import reference_attention, visible_keys
+from palm_flash.attention.sdpa import sdpa_attention
+from palm_flash.attention.varlen import varlen_attention
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    backend: str = "auto",
+    *,
+    fixed_shapes: bool = False,
+) -> Tensor:
+    """Attention of q (B, H, T, D) over one key/value head (B, 1, S, D). `mask` (B, S) is True at real keys.
+
+    Causal attention lines the last query up with the last key, and a query with no key gives zeros.
+    `fixed_shapes` promises that few distinct shapes will come, which allows a kernel that plans for each.
+    """
+    check_shapes(q, k, v, mask)
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and under 1, not {dropout}")
+    dtype = common_dtype(q, k, v)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if mask is not None:  # whatever a padded position holds, NaN included, has no effect
+        k, v = k.where(mask[:, None, :, None], 0), v.where(mask[:, None, :, None], 0)
+    T, S = q.shape[2], k.shape[2]
+    if backend == "reference" or q.numel() == 0 or S == 0:
+        return reference_attention(q, k, v, causal, mask, dropout)
+    if T == 1:  # it sees every key, so its H heads can be H queries of one head, and the keys are read once
+        return _fused(q.transpose(1, 2), k, v, False, mask, dropout, backend, fixed_shapes).transpose(1, 2)
+    if causal and T > S:  # the first queries come before every key
+        return F.pad(_fused(q[:, :, T - S :], k, v, True, mask, dropout, backend, fixed_shapes), (0, 0, T - S, 0))
+    return _fused(q, k, v, causal, mask, dropout, backend, fixed_shapes)
+
+
+def check_shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or k.shape != (q.shape[0], 1, k.shape[2], q.shape[3]):
+        shapes = ", ".join(str(tuple(t.shape)) for t in (q, k, v))
+        raise ValueError(f"attention takes q of shape (B, H, T, D) and k, v of shape (B, 1, S, D), not {shapes}")
+    if mask is not None and (mask.dtype != torch.bool or mask.shape != (k.shape[0], k.shape[2])):
+        expected = (k.shape[0], k.shape[2])
+        raise ValueError(f"mask must be bool with shape (B, S) = {expected}, not {mask.dtype} {tuple(mask.shape)}")
+
+
+def common_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
+    """Autocast's dtype when it is on, else one that loses nothing of q, k or v."""
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    if dtype != torch.float64 and torch.is_autocast_enabled(q.device.type):
+        return torch.get_autocast_dtype(q.device.type)
+    return dtype
+
+
+def fold_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a channel whose product is 0 at real keys and -2^30 at padding: a key mask for kernels that take none."""
+    large = 2.0**15  # fits fp16, and kernels multiply in fp32
+    penalty = (~mask[:, None, :, None]).to(k.dtype) * -large
+    return F.pad(q, (0, 1), value=large), torch.cat((k, penalty), dim=-1), F.pad(v, (0, 1))
+
+
+@functools.cache
+def plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    mask: Mask = "none",
+    dropout: bool = False,
+    fixed_shapes: bool = False,
+    many_keys: bool = True,
+    backend: str = "auto",
+) -> Choice:
+    """The policy's choice for tensors on `device`, with this machine's facts filled in."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    facts = (dtype, head_size, mask, dropout, fixed_shapes, many_keys, flash_attn.installed())
+    return choose(Case(str(torch.__version__), device.type, capability, *facts), backend)
+
+
+def _kernels(*case: object) -> tuple[str, ...]:
+    return plan(*case).kernels  # type: ignore[arg-type]
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler: it asks once and does not trace.
+_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, backend: str, fixed: bool
+) -> Tensor:
+    T, S, D = q.shape[2], k.shape[2], q.shape[3]
+    kind: Mask = "pairs" if causal and T < S else "none" if mask is None else "folded" if causal else "keys"
+    sees_a_key = None
+    if mask is not None:
+        # Kernels disagree on a query with no key. Such a query reads padding here, and is zeroed at the end.
+        sees_a_key = (mask.cumsum(1)[:, S - T :] > 0 if causal else mask.any(1, keepdim=True))[:, None, :, None]
+        if kind == "folded":
+            q, k, v = fold_mask(q, k, v, mask)
+            q, mask = q.where(sees_a_key, 0), None
+        elif kind == "keys":
+            mask = mask | ~sees_a_key[:, 0, 0]
+    if q.is_cuda and q.shape[3] % 8:  # GPU kernels load 8 channels at a time
+        q, k, v = (F.pad(t, (0, -t.shape[3] % 8)) for t in (q, k, v))
+    q, k, v = (t if t.stride(3) == 1 else t.contiguous() for t in (q, k, v))
+
+    # Under torch.compile these numbers may be symbols. A branch or an index makes each a value that the policy can read.
+    many_keys, drops = (True if test else False for test in (kind != "keys" or S >= VARLEN_FROM, dropout > 0))  # noqa: SIM210
+    kernels = _kernels(q.device, q.dtype, operator.index(q.shape[3]), kind, drops, fixed, many_keys, backend)
+    if kernels[0] == "varlen":
+        assert mask is not None
+        out = varlen_attention(q, k, v, mask, D**-0.5)
+    elif kernels[0] == "flash_attn":
+        out = flash_attn.flash_attn_attention(q, k, v, causal, mask, dropout, D**-0.5)
+    elif kind == "pairs":
+        visible = visible_keys(q, k, causal, mask)
+        visible = visible if sees_a_key is None else visible | ~sees_a_key
+        out = sdpa_attention(q, k, v, False, visible, dropout, D**-0.5, kernels)
+    else:
+        out = sdpa_attention(q, k, v, causal, None if mask is None else mask[:, None, None], dropout, D**-0.5, kernels)
+    out = out[..., :D] if out.shape[3] > D else out
+    return out if sees_a_key is None else out.where(sees_a_key, 0)

@@ -1,0 +1,1 @@
+"""Models to and from disk. Converters for other formats go from dict to dict."""

@@ -1,0 +1,25 @@
+"""The `palm-flash` command. Results go to standard output, and progress to standard error."""
+
+import sys
+
+from palm_flash.cli import pretrain, use
+from palm_flash.cli.flags import plain_errors
+
+COMMANDS = {
+    "pretrain": (pretrain.run_pretrain, "train a PaLM on a corpus"),
+    "generate": (use.run_generate, "continue a prompt"),
+    "eval": (use.run_eval, "bits per byte on a file"),
+    "doctor": (use.run_doctor, "versions, the GPU, and which kernel each case gets"),
+}
+
+
+def main(args: list[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if name in ("-h", "--help"):
+        lines = (f"  {command:10}{about}" for command, (_, about) in COMMANDS.items())
+        print("usage: palm-flash COMMAND [--help] [FLAGS]\n", *lines, sep="\n")
+        return
+    with plain_errors():
+        if name not in COMMANDS:
+            raise ValueError(f"no command {name!r}; choose from {', '.join(COMMANDS)}")
+        COMMANDS[name][0](rest)

@@ -1,0 +1,49 @@
+"""From logits to a token: temperature, then top-k, then top-p (Holtzman et al. 2020)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from palm_flash.layers.config import check_range
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    """Keep the k likeliest tokens."""
+    top_p: float | None = None
+    """Of those, keep the fewest that hold this share of the probability."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "temperature", 0, 1e6)
+        check_range(self, "top_k", 1, whole=True)
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be over 0 and at most 1, not {self.top_p!r}")
+
+
+def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
+    """The distribution (B, V) that is sampled. A token that ties with a kept one is kept."""
+    logits = logits.float()
+    if sampling.top_k is not None and sampling.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    p = ((logits - logits.amax(dim=1, keepdim=True)) / max(sampling.temperature, 1e-20)).softmax(dim=1)
+    if sampling.top_p is not None and sampling.top_p < 1:
+        ranked = p.sort(descending=True).values
+        last = (ranked.cumsum(dim=1)[:, :-1] < sampling.top_p).sum(dim=1, keepdim=True)
+        p = p.where(p >= ranked.gather(1, last), 0)
+        p = p / p.sum(dim=1, keepdim=True)
+    return p
+
+
+def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator | None) -> Tensor:
+    """One token (B, 1) for each row, by inverting the cumulative distribution."""
+    if sampling.temperature == 0:
+        return logits.argmax(dim=1, keepdim=True)
+    cumulative = probabilities(logits, sampling).cumsum(dim=1)
+    uniform = torch.rand(len(logits), 1, generator=generator, device=generator.device if generator else logits.device)
+    # In (0, total], so the first token to reach it has some probability.
+    level = (1 - uniform.to(cumulative)) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, level).clamp(max=logits.shape[1] - 1)

@@ -1,0 +1,133 @@
+"""All that lies between a block's two products, for one new token a row. Twin: `layers.block` with a `KVCache`.
+
+Some programs gate the feed-forward columns. The others attend: the H query heads are H rows of one product, so the
+cache is read once. A long cache is split among several programs (Dao et al. 2023, "Flash-Decoding"), and the last
+of them to finish merges their parts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from palm_flash.kernels.gemv import early_launch, wait_for_inputs
+from palm_flash.kernels.rotary import turn_factors
+
+GATED = 1024  # feed-forward columns for each program
+SPLIT = (256, 128, 4)
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor, inside: tl.tensor, table: tl.tensor, gain: tl.tensor, KEY: tl.constexpr,
+    D: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The heads that start at these pointers, after QK norm and rotary."""
+    channel = tl.arange(0, D)[None, :]
+    partner = (channel + D // 2) % D
+    own, other = (
+        tl.load(heads + channel, inside, 0.0).to(tl.float32),
+        tl.load(heads + partner, inside, 0.0).to(tl.float32),
+    )
+    cos, sin = turn_factors(table + channel % (D // 2), channel < D, KEY, D)
+    if NORM:
+        factor = tl.rsqrt(tl.sum(own * own, 1) / D + EPS)[:, None]
+        own, other = own * factor * tl.load(gain + channel), other * factor * tl.load(gain + partner)
+    return (own * cos + tl.where(channel < D // 2, -other, other) * sin).to(heads.dtype.element_ty)
+
+
+@triton.jit
+def _between(
+    proj: tl.tensor, hidden: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table: tl.tensor,
+    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, capacity: int,
+    H: tl.constexpr, D: tl.constexpr, F: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, HEADS: tl.constexpr,
+    SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    proj += row * ((H + 2) * D + 2 * F)
+    hidden += row * (H * D + F)
+    wait_for_inputs(EARLY)
+    if split >= SPLITS:
+        columns = (split - SPLITS) * GATED + tl.arange(0, GATED)
+        value = tl.load(proj + (H + 2) * D + columns, columns < F).to(tl.float32)
+        gate = tl.load(proj + (H + 2) * D + F + columns, columns < F).to(tl.float32)
+        tl.store(hidden + H * D + columns, value * gate * tl.sigmoid(gate), columns < F)
+    else:
+        head, channel = tl.arange(0, HEADS), tl.arange(0, D)[None, :]
+        length = tl.load(lengths + row)
+        keys += row * capacity * D + channel
+        values += row * capacity * D + channel
+        table += length * (3 * D // 2)
+        q = _turned(proj + head[:, None] * D, head[:, None] < H, table, gain, False, D, EPS, NORM)
+        k = _turned(proj + H * D, channel < D, table, gain + D, True, D, EPS, NORM)
+        v = tl.load(proj + (H + 1) * D + channel)
+        tl.store(keys + length * D, k, split == 0)
+        tl.store(values + length * D, v, split == 0)
+
+        # An online softmax. The first program starts from the new token, the others from nothing.
+        scale: tl.constexpr = D**-0.5
+        top = tl.where(split == 0, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, -1e30)
+        mass = tl.where(split == 0, tl.full((HEADS,), 1.0, tl.float32), 0.0)
+        total = mass[:, None] * v.to(tl.float32)
+        for start in range(split * KEYS, length, SPLITS * KEYS):
+            slot = start + tl.arange(0, KEYS)
+            old_keys = tl.load(keys + slot[:, None] * D, slot[:, None] < length, 0.0)
+            old_values = tl.load(values + slot[:, None] * D, slot[:, None] < length, 0.0)
+            scores = tl.dot(q, tl.trans(old_keys), input_precision="ieee") * scale
+            scores = tl.where(slot[None, :] < length, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            mass = mass * fade + tl.sum(weights, 1)
+            total = tl.dot(weights.to(q.dtype), old_values, total * fade[:, None], input_precision="ieee")
+            top = new_top
+
+        out, is_head = hidden + head[:, None] * D + channel, head[:, None] < H
+        if SPLITS == 1:
+            tl.store(out, total / mass[:, None], is_head)
+        else:
+            # A part is, for each head, D channels of output and then its log-sum-exp.
+            parts += (row * SPLITS * H + head[:, None]) * (D + 16)
+            mass = tl.maximum(mass, 1.0)[:, None]
+            tl.store(parts + split * H * (D + 16) + channel, total / mass, is_head)
+            tl.store(parts + split * H * (D + 16) + D, top[:, None] + tl.log(mass), is_head)
+            tl.debug_barrier()
+            if tl.atomic_add(arrivals + row, 1) == SPLITS - 1:
+                tl.store(arrivals + row, 0)
+                each = tl.arange(0, SPLITS)[None, :] * H * (D + 16)
+                log_sums = tl.load(parts + each + D, is_head, 0.0, cache_modifier=".cg")
+                highest = tl.max(log_sums, 1)[:, None]
+                merged = tl.zeros((HEADS, D), tl.float32)
+                for part in tl.static_range(SPLITS):
+                    at = parts + part * H * (D + 16)
+                    share = tl.exp(tl.load(at + D, is_head, 0.0, cache_modifier=".cg") - highest)
+                    merged += share * tl.load(at + channel, is_head, 0.0, cache_modifier=".cg")
+                tl.store(out, merged / tl.sum(tl.exp(log_sums - highest), 1)[:, None], is_head)
+
+
+def scratch(batch: int, capacity: int, H: int, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Room for the parts of a split cache, and a counter of the programs that have finished each row."""
+    splits = min(max(capacity // SPLIT[0], 1), max(256 // batch, 1), 32)
+    parts = torch.zeros(batch, 1 << splits.bit_length() - 1, H, D + 16, device=device, dtype=torch.float32)
+    return parts, torch.zeros(batch, dtype=torch.int32, device=device)
+
+
+def attend_and_gate(
+    proj: Tensor,
+    hidden: Tensor,
+    store: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    gain: Tensor | None,
+    eps: float,
+    parts: Tensor,
+    arrivals: Tensor,
+) -> None:
+    """Fill `hidden` from `proj`, and append each row's key and value to `store` (2, B, capacity, D) at its length."""
+    (_, B, capacity, D), (_, splits, H, _) = store.shape, parts.shape
+    F = hidden.shape[1] - H * D
+    keys = min(SPLIT[1], (32768 if store.itemsize == 2 else 8192) // (D * store.itemsize))
+    _between[(B, splits + triton.cdiv(F, GATED))](
+        proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, capacity,
+        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, max(keys, 16), GATED,
+        num_warps=SPLIT[2], num_stages=2, **early_launch(proj.device),
+    )  # fmt: skip

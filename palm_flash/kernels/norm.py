@@ -1,0 +1,82 @@
+"""LayerNorm. The backward pass recomputes the output and adds the residual gradient. Twin: `layers.norm.LayerNorm`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def standardize(x: tl.tensor, inside: tl.tensor, C: tl.constexpr, EPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of x with mean 0 and variance 1, and the factor that took. x is fp32, and 0 where not `inside`."""
+    centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / C, 0.0)
+    factor = tl.rsqrt(tl.sum(centred * centred, 1) / C + EPS)[:, None]
+    return centred * factor, factor
+
+
+@triton.jit(do_not_specialize=["N"])
+def _forward(
+    x: tl.tensor, gain: tl.tensor, out: tl.tensor, copy: tl.tensor, N: int,
+    C: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, COPY: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    at, inside = rows * C + columns, (rows < N) & (columns < C)
+    values = tl.load(x + at, inside, 0.0)
+    unit, _ = standardize(values.to(tl.float32), inside, C, EPS)
+    tl.store(out + at, unit * tl.load(gain + columns, columns < C).to(tl.float32), inside)
+    if COPY:
+        tl.store(copy + at, values, inside)
+
+
+@triton.jit(do_not_specialize=["N"])
+def _backward(
+    d_out: tl.tensor, d_residual: tl.tensor, x: tl.tensor, gain: tl.tensor, d_x: tl.tensor, d_gains: tl.tensor, N: int,
+    C: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, RESIDUAL: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)[None, :]
+    g = tl.load(gain + columns, columns < C, 0.0).to(tl.float32)
+    d_gain = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, N, tl.num_programs(0) * ROWS):
+        rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        at, inside = rows * C + columns, (rows < N) & (columns < C)
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
+        d = tl.load(d_out + at, inside, 0.0).to(tl.float32)
+        total = tl.load(d_residual + at, inside, 0.0).to(tl.float32) if RESIDUAL else 0.0
+        unit, factor = standardize(values, inside, C, EPS)
+        d_gain += d * unit
+        d *= g
+        total += factor * (d - (tl.sum(d, 1)[:, None] + unit * tl.sum(d * unit, 1)[:, None]) / C)
+        tl.store(d_x + at, total, inside)
+        tl.store(d_out + at, unit * g, inside)
+    tl.store(d_gains + tl.program_id(0) * C + columns, tl.sum(d_gain, 0)[None, :], columns < C)
+
+
+def _tile(N: int, C: int) -> tuple[int, int, int]:
+    block = triton.next_power_of_2(C)
+    rows = max(2048 // block, 1) if N >= 1024 else 1
+    return rows, block, min(max(rows * block // 512, 1), 16)
+
+
+def norm(x: Tensor, gain: Tensor, eps: float, copy: Tensor | None = None) -> Tensor:
+    """LayerNorm of x (N, C). It also fills `copy` with x, for a matrix product to add to."""
+    (N, C), out = x.shape, torch.empty_like(x)
+    rows, block, warps = _tile(N, C)
+    _forward[(triton.cdiv(N, rows),)](
+        x, gain, out, out if copy is None else copy, N, C, eps, rows, block, copy is not None, num_warps=warps
+    )
+    return out
+
+
+def norm_backward(
+    d_out: Tensor, d_residual: Tensor | None, x: Tensor, gain: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x, with `d_residual` added, and of the gain. `d_out` is overwritten with the norm's output."""
+    (N, C), d_x = x.shape, torch.empty_like(x)
+    rows, block, warps = _tile(N, C)
+    d_gains = x.new_empty((min(triton.cdiv(N, rows), 512), C), dtype=torch.float32)
+    _backward[(len(d_gains),)](
+        d_out, x if d_residual is None else d_residual, x, gain, d_x, d_gains, N,
+        C, eps, rows, block, d_residual is not None, num_warps=warps,
+    )  # fmt: skip
+    return d_x, d_gains.sum(dim=0)

@@ -1,0 +1,1 @@
+"""The parts that PaLM is made of."""

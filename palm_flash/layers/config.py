@@ -1,0 +1,110 @@
+"""The shape and options of a PaLM, and the named presets."""
+
+import math
+from dataclasses import dataclass
+
+from palm_flash.attention.policy import BACKENDS
+
+MAX_DEPTH = 1024
+MAX_SIZE = 2**24  # of the vocabulary and of any width
+
+
+def check_range(owner: object, names: str, low: float, below: float = math.inf, *, whole: bool = False) -> None:
+    """Raise unless each of the space-separated fields of `owner` is None or a number in [low, below)."""
+    for name in names.split():
+        value = getattr(owner, name)
+        is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+        if value is not None and not (is_number and low <= value < below):
+            bounds = f"at least {low}" + (f" and under {below}" if below < math.inf else "")
+            raise ValueError(f"{name} must be a {'whole ' * whole}number {bounds}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class PaLMConfig:
+    """The defaults are the paper's PaLM."""
+
+    num_tokens: int
+    """Size of the vocabulary."""
+    dim: int
+    """Width of the residual stream."""
+    depth: int
+    """Number of blocks."""
+    causal: bool = True
+    heads: int = 8
+    """Query heads. There is always one key/value head."""
+    dim_head: int = 64
+    ff_mult: int = 4
+    """The feed-forward width is ff_mult x dim."""
+    attn_dropout: float = 0.0
+    """Dropout on the attention weights."""
+    ff_dropout: float = 0.0
+    """Dropout on the SwiGLU activations."""
+    residual_dropout: float = 0.0
+    """Dropout on all that enters the residual stream: the embeddings and each block's output."""
+    qk_rmsnorm: bool = False
+    """RMS-normalise queries and keys, with a learned gain."""
+    rotary_xpos_scale_base: float | None = None
+    """Make attention decay with distance (xpos); 512 is usual."""
+    embed_scale: float = 1.0
+    """Factor on the embeddings as they enter the model. The tied output projection is not scaled."""
+    z_loss: float = 0.0
+    """Weight of the squared log-partition in the loss; the paper uses 1e-4."""
+    lora_r: int = 8
+    """Rank of new LoRA scopes."""
+    cross_entropy_ignore_index: int = -100
+    flash_attn: bool = True
+    """False runs plain arithmetic, with no fused kernel of any kind."""
+    attn_backend: str = "auto"
+    """auto, sdpa, cudnn, flash, efficient, math, varlen, flash_attn or reference."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "num_tokens dim heads dim_head ff_mult lora_r", 1, MAX_SIZE + 1, whole=True)
+        check_range(self, "depth", 1, MAX_DEPTH + 1, whole=True)
+        check_range(self, "attn_dropout ff_dropout residual_dropout", 0, 1)
+        check_range(self, "z_loss", 0)
+        check_range(self, "embed_scale", 1e-6)
+        check_range(self, "rotary_xpos_scale_base", 1)
+        if max(self.attn_width, self.ff_width) > MAX_SIZE:
+            raise ValueError(f"heads x dim_head and ff_mult x dim must each be at most {MAX_SIZE}")
+        if self.dim_head % 2:
+            raise ValueError(f"dim_head must be even, since rotary embeddings turn pairs; not {self.dim_head}")
+        if self.rotary_xpos_scale_base is not None and not self.causal:
+            raise ValueError("rotary_xpos_scale_base needs causal=True: xpos would amplify distant later tokens")
+        if self.attn_backend not in BACKENDS:
+            raise ValueError(f"attn_backend must be one of {', '.join(BACKENDS)}, not {self.attn_backend!r}")
+        if not self.flash_attn and self.attn_backend not in ("auto", "reference"):
+            raise ValueError(f"attn_backend={self.attn_backend!r} needs flash_attn=True")
+
+    @property
+    def attn_width(self) -> int:
+        return self.heads * self.dim_head
+
+    @property
+    def ff_width(self) -> int:
+        return self.ff_mult * self.dim
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """Rows of a block's input projection: queries, key, value, and the value and gate halves of SwiGLU."""
+        return self.attn_width, self.dim_head, self.dim_head, self.ff_width, self.ff_width
+
+    @property
+    def matrix_weights(self) -> int:
+        """All parameters but the norms' gains."""
+        return self.dim * (self.depth * (sum(self.parts) + self.attn_width + self.ff_width) + self.num_tokens)
+
+    def flops_per_token(self, length: int) -> int:
+        """Of one training step, as appendix B of the paper counts them."""
+        return 6 * self.matrix_weights + 12 * self.depth * self.attn_width * length
+
+
+PRESETS = {
+    "tiny": PaLMConfig(256, dim=64, depth=2, heads=2, dim_head=32),
+    "1m": PaLMConfig(256, dim=128, depth=4, heads=4, dim_head=32),
+    "30m": PaLMConfig(256, dim=512, depth=8),
+    "55m": PaLMConfig(20_000, dim=512, depth=12),
+    "1b": PaLMConfig(50_304, dim=2048, depth=16, heads=16, dim_head=128),
+    "8b": PaLMConfig(256_000, dim=4096, depth=32, heads=16, dim_head=256),
+    "62b": PaLMConfig(256_000, dim=8192, depth=64, heads=32, dim_head=256),
+    "540b": PaLMConfig(256_000, dim=18432, depth=118, heads=48, dim_head=256),
+}

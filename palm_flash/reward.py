@@ -1,0 +1,144 @@
+"""A reward model (Ouyang et al. 2022): PaLM's outputs, averaged over the real tokens, and a linear head."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from beartype import beartype
+from torch import Tensor, nn
+
+from palm_flash.checkpoint.pretrained import Pretrained
+from palm_flash.generation.mixin import evaluating
+from palm_flash.layers.config import MAX_SIZE, check_range
+from palm_flash.layers.inputs import check_mask
+from palm_flash.layers.norm import widen
+from palm_flash.palm import PaLM
+
+SCOPE = "reward"
+
+
+class RewardModel(Pretrained):
+    """A scalar reward, or with `num_binned_output` of 2 or more a distribution over that many ratings.
+
+    It works on its own copy of `palm`. `dropout` acts on the pooled vector. With `use_lora` the copy is frozen and a
+    LoRA scope learns. `bin_values` are the ratings that the bins stand for, 0, 1, 2 and so on unless given.
+    """
+
+    kind = "reward"
+
+    @beartype
+    def __init__(
+        self,
+        palm: PaLM,
+        dropout: float | int = 0.1,
+        num_binned_output: int = 0,
+        use_lora: bool = True,
+        lora_r: int = 8,
+        bin_values: tuple[float | int, ...] | list[float | int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.dropout, self.num_binned_output, self.use_lora, self.lora_r = dropout, num_binned_output, use_lora, lora_r
+        check_range(self, "dropout", 0, 1)
+        check_range(self, "num_binned_output", 0, MAX_SIZE, whole=True)
+        self.binned = num_binned_output > 1
+        self.bin_values = None if bin_values is None else list(bin_values)
+        if self.bin_values is not None and len(self.bin_values) != num_binned_output:
+            raise ValueError(f"bin_values has {len(self.bin_values)} values for num_binned_output={num_binned_output}")
+
+        self.palm, self.tokenizer = copy.deepcopy(palm, {id(palm.tokenizer): palm.tokenizer}), palm.tokenizer
+        if palm.default_scope is not None:  # start from the model as it behaves
+            self.palm.merge_finetune_params(palm.default_scope)
+        for scope in list(self.palm.finetune_modules):
+            self.palm.remove_finetune_params(scope)
+        self.palm.requires_grad_(not use_lora)
+        if use_lora:
+            self.palm.add_finetune_params(SCOPE, lora_r)
+            self.palm.default_scope = SCOPE
+
+        like = palm.token_emb.weight
+        self.prompt_embed = nn.Parameter(like.new_zeros(palm.config.dim))
+        self.response_embed = nn.Parameter(like.new_zeros(palm.config.dim))
+        # A scalar head has no bias: in a comparison of two rewards it would cancel, and never get a gradient.
+        outputs = num_binned_output if self.binned else 1
+        self.head = nn.Linear(palm.config.dim, outputs, bias=self.binned, device=like.device, dtype=like.dtype)
+        # A scalar reward is reported as offset + scale x the head's output, so that ratings of any size can be learned.
+        self.offset, self.scale = 0.0, 1.0
+
+    def finetune_parameters(self) -> list[nn.Parameter]:
+        """All that learns. The rest is frozen."""
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def forward(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        prompt_mask: Tensor | None = None,
+        prompt_lengths: Tensor | None = None,
+        labels: Tensor | None = None,
+        disable_lora: bool = False,
+    ) -> Tensor:
+        """Rewards (B,), or bin logits (B, bins). Given labels, their mean loss: cross-entropy over bins, else MSE.
+
+        The prompt is marked by `prompt_mask`, or is the first `prompt_lengths` real tokens of each row.
+        """
+        tokens, mask = self.palm.checked(tokens, mask)
+        prompt_mask = check_mask("prompt_mask", prompt_mask, tokens)
+        if prompt_lengths is not None:
+            if prompt_mask is not None or prompt_lengths.shape != tokens.shape[:1]:
+                raise ValueError(f"give prompt_mask, or prompt_lengths of shape ({len(tokens)},), and not both")
+            counted = (torch.ones_like(tokens) if mask is None else mask).cumsum(dim=1)
+            prompt_mask = counted <= prompt_lengths.to(tokens.device)[:, None]
+        prediction = self.predict(tokens, mask, prompt_mask, disable_lora)
+        if labels is None:
+            return prediction
+        if labels.shape != tokens.shape[:1]:
+            raise ValueError(f"labels must have shape ({len(tokens)},), one for each row, not {tuple(labels.shape)}")
+        if not self.binned:
+            return F.mse_loss(prediction, labels.to(prediction))
+        if (wrong := labels[(labels < 0) | (labels >= self.num_binned_output) | (labels != labels.long())]).numel():
+            raise ValueError(f"label {wrong[0].item()} is no bin: labels run from 0 to {self.num_binned_output - 1}")
+        return F.cross_entropy(prediction, labels.to(prediction.device, torch.int64))
+
+    def predict(
+        self, tokens: Tensor, mask: Tensor | None, prompt_mask: Tensor | None, disable_lora: bool = False
+    ) -> Tensor:
+        """`forward` without labels, trusting its arguments."""
+        roles = torch.stack((self.response_embed, self.prompt_embed))
+        # With no prompt marked the two embeddings add nothing, but still get a gradient, which DDP insists on.
+        extra = 0 * roles.sum(dim=0) if prompt_mask is None else roles[1].where(prompt_mask[..., None], roles[0])
+        hidden = widen(self.palm.hidden_states(tokens, mask, extra_embed=extra, disable_lora=disable_lora))
+        if mask is None:
+            pooled = hidden.mean(dim=1)
+        else:
+            pooled = hidden.where(mask[..., None], 0).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+        pooled = F.dropout(pooled, self.dropout, self.training)
+        with torch.autocast(pooled.device.type, enabled=False):  # bf16 would round close rewards to ties
+            out = widen(self.head(pooled.to(self.head.weight.dtype)))
+        return out if self.binned else self.offset + self.scale * out[:, 0]
+
+    def expected(self, prediction: Tensor) -> Tensor:
+        """One number (B,) for each prediction: the reward itself, or the expected rating."""
+        if not self.binned:
+            return prediction
+        values = prediction.new_tensor(self.bin_values or range(self.num_binned_output))
+        return (prediction.softmax(dim=1) * values).sum(dim=1)
+
+    @torch.no_grad()
+    def score(self, tokens: Tensor, mask: Tensor | None = None, prompt_mask: Tensor | None = None) -> Tensor:
+        """Rewards (B,) with dropout off, so the same text always gets the same one."""
+        with evaluating(self):
+            return self.expected(self(tokens, mask, prompt_mask))
+
+    def settings(self) -> dict[str, Any]:
+        names = ("dropout", "num_binned_output", "use_lora", "lora_r", "bin_values", "offset", "scale")
+        base = self.palm.settings() | {"finetune_scopes": {}, "default_scope": None}
+        return {"palm": base} | {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "RewardModel":
+        options = dict(settings)
+        palm, offset, scale = PaLM.from_settings(options.pop("palm")), options.pop("offset"), options.pop("scale")
+        reward = cls(palm, **options)
+        reward.offset, reward.scale = float(offset), float(scale)
+        return reward

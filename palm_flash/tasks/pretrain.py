@@ -1,0 +1,136 @@
+"""Pretraining: predict the next token of a corpus."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from palm_flash.checkpoint.folder import Saved
+from palm_flash.data.corpus import Corpus, load_corpus
+from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
+from palm_flash.layers.config import PaLMConfig, check_range
+from palm_flash.palm import PaLM
+from palm_flash.tasks.windows import Windows, bits_per_byte
+from palm_flash.training import precision, world
+from palm_flash.training.config import TrainConfig
+from palm_flash.training.loop import Loop
+from palm_flash.training.machine import check_fits
+from palm_flash.training.task import Batch, Loss, Task
+
+
+@dataclass(frozen=True)
+class PretrainConfig:
+    model: PaLMConfig
+    train: TrainConfig
+    data: str | None = None
+    """enwik8, or a file (plain, .gz, .zip) or folder. Unset: data/enwik8 if it is there, else a built-in corpus."""
+    tokenizer: str = "bytes"
+    """bytes, a tokenizer.json or a Hugging Face Hub name. The vocabulary grows to hold it."""
+    seq_len: int = 1024
+    short_share: float = 0.0
+    """For this first share of the run, cut each sequence into pieces of short_len: early steps learn faster."""
+    short_len: int = 256
+    dropout: float | None = None
+    """Sets ff_dropout and residual_dropout. Unset, and with those at 0, it follows the passes over the corpus."""
+    sample_tokens: int = 256
+    """Length of the sample shown at each evaluation; 0 for none."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "seq_len short_len", 1, 2**24, whole=True)
+        check_range(self, "sample_tokens", 0, whole=True)
+        check_range(self, "dropout short_share", 0, 1)
+        if not self.model.causal:
+            raise ValueError("pretraining predicts the next token, which needs a causal model")
+
+
+class Pretraining(Task):
+    fixed_shapes = True
+    model: PaLM
+
+    def __init__(self, palm: PaLM, corpus: Corpus, tokenizer: Tokenizer, config: PretrainConfig) -> None:
+        self.model, self.corpus, self.eos_token, self.config = palm, corpus, tokenizer.eos_token, config
+        self.data_name, self.data_hash = corpus.name, corpus.sha256
+        self.windows = Windows(corpus.train.tokens, config.seq_len, config.train.seed, palm.token_emb.weight.device)
+        palm.tokenizer = self.tokenizer = tokenizer
+
+    def updates(self, step: int, progress: float) -> Iterator[list[Batch]]:
+        config, size = self.config, self.config.train.batch_size
+        short = progress < config.short_share and config.seq_len % config.short_len == 0
+        length = config.short_len if short else config.seq_len
+        self.tokens += size * config.seq_len
+        self.flops_per_token = config.model.flops_per_token(length)
+        shares = world.share(range(step * size, (step + 1) * size), config.train.accumulate)
+        yield [{"tokens": self.windows.take(share).unfold(1, length + 1, length).flatten(0, 1)} for share in shares]
+
+    def loss(self, batch: Batch) -> Loss:
+        return Loss(*self.model.summed_loss(batch["tokens"]))
+
+    def evaluate(self) -> dict[str, Any]:
+        return {"valid_bpb": self._bits_per_byte("valid")}
+
+    def finish(self) -> dict[str, Any]:
+        return {"test_bpb": self._bits_per_byte("test")}
+
+    def sample(self) -> str | None:
+        if not self.config.sample_tokens:
+            return None
+        prompt = self.corpus.valid.tokens[:48].tolist()
+        new = self.model.generate(
+            prompt=torch.tensor(prompt), max_new_tokens=self.config.sample_tokens, temperature=0.8
+        )
+        return self.tokenizer.decode(prompt + new.tolist())
+
+    def saved(self) -> Saved:
+        return self.model.saved()
+
+    def _bits_per_byte(self, split: str) -> float:
+        train = self.config.train
+        rows = max(train.batch_size // (train.accumulate * world.size()), 1)
+        return bits_per_byte(self.model, getattr(self.corpus, split), self.config.seq_len, rows, self.eos_token)
+
+
+def pretrain(config: PretrainConfig) -> dict[str, Any]:
+    """Train a new PaLM, or resume one, and return the run's summary."""
+    return pretraining_loop(config).run()
+
+
+def pretraining_loop(config: PretrainConfig) -> Loop:
+    device = precision.pick_device(config.train.device)
+    tokenizer = load_tokenizer(config.tokenizer)
+    corpus = load_corpus(config.data, tokenizer)
+    if len(corpus.train.tokens) <= config.seq_len or not (len(corpus.valid.tokens) and len(corpus.test.tokens)):
+        raise ValueError(
+            f"the corpus {corpus.name} is too short: {len(corpus.whole.tokens)} tokens, of which 90% must be more than "
+            f"seq_len={config.seq_len} and 5% at least one; give more text or lower --seq-len"
+        )
+    config = _resolved(config, corpus, tokenizer, device)
+    check_fits(config.model, device)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(config.train.seed)
+        palm = PaLM(**asdict(config.model))
+        palm.reset_parameters(output_scale=0)
+    return Loop(Pretraining(palm, corpus, tokenizer, config), config.train, asdict(config))
+
+
+def _resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, device: torch.device) -> PretrainConfig:
+    """The config with nothing left unset: a vocabulary that holds the tokenizer, and the regularisation."""
+    model, train = config.model, config.train
+    if model.num_tokens < tokenizer.vocab_size:
+        model = replace(model, num_tokens=-(-tokenizer.vocab_size // 128) * 128)  # matrix products prefer round sizes
+    if train.steps is not None:
+        tokens: float = train.steps * train.batch_size * config.seq_len
+    else:
+        flops = 0.35 * (precision.peak_flops(device) or (1e14 if device.type == "cuda" else 3e11)) * world.size()
+        tokens = (train.seconds or 0) * flops / model.flops_per_token(config.seq_len)
+    # A text that is seen twice needs no help against memorising. From there, more is added with each doubling.
+    doublings = min(max(math.log2(tokens / len(corpus.train.tokens) / 2), 0), 5)
+    dropout = config.dropout
+    if dropout is None and not (model.ff_dropout or model.residual_dropout):
+        dropout = round(0.05 * doublings, 2)
+    if dropout is not None:
+        model = replace(model, ff_dropout=dropout, residual_dropout=dropout)
+    if train.weight_decay is None:
+        train = replace(train, weight_decay=round(0.05 + 0.07 * doublings, 2))
+    return replace(config, model=model, train=train, dropout=dropout)

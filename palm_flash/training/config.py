@@ -1,0 +1,80 @@
+"""What every kind of training can set."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args, get_origin
+
+from palm_flash.layers.config import check_range
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    out: str | None = None
+    """The run folder. A new run never overwrites an old one."""
+    steps: int | None = None
+    """Length of the run in steps."""
+    seconds: float | None = None
+    """Length of the run in training seconds, which leave out compilation, evaluation and saving."""
+    resume: bool = False
+    """Go on from the checkpoint in the run folder, with its settings."""
+    stop_after: int | None = None
+    """Save and pause at this step, leaving the schedule as it is."""
+    seed: int = 0
+
+    batch_size: int = 16
+    """Sequences in one update, over all micro-batches and processes."""
+    accumulate: int = 1
+    """Micro-batches that each process splits its share into. More take less memory and give the same update."""
+    optimizer: Literal["muon", "adamw"] = "adamw"
+    """muon is Muon on the blocks' matrices and AdamW on the rest."""
+    lr: float = 3e-4
+    """Peak learning rate of AdamW."""
+    muon_lr: float = 0.02
+    """Peak learning rate of Muon."""
+    weight_decay: float | None = None
+    """On the blocks' matrices. Unset, pretraining picks it from the passes over the corpus, and tuning uses none."""
+    warmup_steps: int = 20
+    decay_share: float = 0.65
+    """The learning rate falls linearly to zero over this last share of the run."""
+    clip: float = 1.0
+    """Largest gradient norm; 0 for no limit."""
+
+    device: str = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is bf16 on a GPU that has it, scaled fp16 on an older one, and fp32 elsewhere. Weights stay in fp32."""
+    fp8: bool = False
+    """Run the blocks' matrix products in fp8, through torchao."""
+    compile: Literal["auto", "blocks", "off"] = "auto"
+    """On a GPU, auto compiles what the Triton kernels do not cover. blocks compiles the blocks in their place."""
+    cuda_graphs: bool = True
+    """Replay a whole update as one CUDA graph, where its shapes are fixed."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass: far less memory, a third more work."""
+
+    log_every: int = 20
+    eval_every: int = 0
+    """Steps between evaluations; 0 for one at each fifth of the run."""
+    save_every: int = 0
+    """Steps between checkpoints; 0 for one every five minutes."""
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard events, in the run folder."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "steps stop_after batch_size accumulate log_every", 1, whole=True)
+        check_range(self, "warmup_steps eval_every save_every", 0, whole=True)
+        check_range(self, "seed", 0, 2**32, whole=True)
+        check_range(self, "lr muon_lr weight_decay clip", 0)
+        check_range(self, "seconds", 0.001)
+        if (self.steps is None) == (self.seconds is None):
+            raise ValueError("give the length of the run as either steps or seconds")
+        if not 0 <= self.decay_share <= 1:
+            raise ValueError(f"decay_share must be from 0 to 1, not {self.decay_share!r}")
+        if self.accumulate > self.batch_size:
+            raise ValueError(f"accumulate={self.accumulate} cannot split batch_size={self.batch_size}; lower it")
+        for name, kind in TrainConfig.__annotations__.items():
+            if get_origin(kind) is Literal and getattr(self, name) not in get_args(kind):
+                raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}")
+
+    def schedule(self, step: int, progress: float) -> float:
+        """The share of the peak learning rate, `step` steps and `progress` of the way into the run."""
+        decay = (1 - progress) / self.decay_share if self.decay_share else 1.0
+        return max(min((step + 1) / max(self.warmup_steps, 1), 1.0, decay), 0.0)

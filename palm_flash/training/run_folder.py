@@ -1,0 +1,99 @@
+"""The run folder: the model, the state that a resume needs, the metrics and the summary."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from palm_flash.checkpoint.atomic import current, replacing
+from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
+
+ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
+# Settings that leave the mathematics of a run alone, or only lengthen it. A resume may change these and no others.
+FREE_SETTINGS = {
+    *("out", "steps", "seconds", "resume", "stop_after", "log_every", "eval_every", "save_every", "tensorboard"),
+    *("device", "precision", "fp8", "compile", "cuda_graphs", "activation_checkpointing", "accumulate"),
+    *("data", "valid", "prompts", "attn_backend", "flash_attn"),  # data is compared by its hash, not its path
+}
+
+
+def stored_progress(folder: str | Path) -> dict[str, Any]:
+    """How far the run in `folder` has come, with its settings under "config"."""
+    path = current(Path(folder) / "state") / "progress.json"
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} has no checkpoint to resume; check --out, or start a run without --resume")
+    return read_header(path, ("step", "seconds", "tokens", "best", "config", "data_hash"))
+
+
+def trained_length(folder: str | Path) -> int | None:
+    """The sequence length of the pretraining run in `folder`, if it is one."""
+    is_run = current(Path(folder) / "state").is_dir()
+    return stored_progress(folder)["config"].get("seq_len") if is_run else None
+
+
+def check_free(folder: str | Path | None) -> None:
+    if folder is not None and any(current(Path(folder) / name).exists() for name in ENTRIES):
+        raise FileExistsError(f"{folder} already holds a run; add --resume to go on with it, or choose another --out")
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: dict[str, Any], data_hash: str) -> None:
+        self.path, self.metrics = path, path / "metrics.jsonl"
+        self.identity = {"config": json.loads(json.dumps(settings)), "data_hash": data_hash}
+
+    def create(self) -> None:
+        check_free(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.metrics.touch(exist_ok=False)
+
+    def resume(self, state: dict[str, Tensor]) -> dict[str, Any]:
+        """Fill the live tensors in `state` from the checkpoint, and return its progress."""
+        progress = stored_progress(self.path)
+        if progress["data_hash"] != self.identity["data_hash"]:
+            raise ValueError(f"{self.path} was trained on other data; resume with the same, or choose another --out")
+        old, new = _flatten(progress["config"]), _flatten(self.identity["config"])
+        for name in sorted(old.keys() & new.keys() - FREE_SETTINGS):
+            if old[name] != new[name]:
+                raise ValueError(f"{self.path} was trained with {name}={old[name]}, not {new[name]}; a resume keeps it")
+        stored = read_tensors(current(self.path / "state") / "state.safetensors")
+        if {name: t.shape for name, t in stored.items()} != {name: t.shape for name, t in state.items()}:
+            raise ValueError(f"the checkpoint in {self.path} is of another model or task; choose another --out")
+        with torch.no_grad():
+            for name, tensor in state.items():
+                tensor.copy_(stored[name])
+        # Steps after the checkpoint will be logged again, and a kill may have cut the last line short.
+        kept = "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= progress["step"])
+        with replacing(self.path) as staging:
+            (staging / self.metrics.name).write_text(kept)
+        return progress
+
+    def save(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
+        """Replace the state, and the model if one is given, as one step."""
+        with replacing(self.path) as staging:
+            (staging / "state").mkdir()
+            write_tensors(staging / "state" / "state.safetensors", state)
+            header = {"format_version": FORMAT_VERSION, **progress, **self.identity}
+            (staging / "state" / "progress.json").write_text(json.dumps(header, indent=2) + "\n")
+            if model is not None:
+                write_model(staging / "model", model)
+
+    def log(self, line: dict[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def history(self) -> list[dict[str, Any]]:
+        path = current(self.metrics)
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def summarize(self, summary: dict[str, Any]) -> None:
+        with replacing(self.path) as staging:
+            (staging / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+
+
+def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _flatten(value) if isinstance(value, dict) else {name: value}
+    return flat

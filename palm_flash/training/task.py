@@ -1,0 +1,56 @@
+"""What the loop needs from a task: batches, a summed loss with its count, and an evaluation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from palm_flash.checkpoint.folder import Saved
+
+Batch = dict[str, Tensor]
+
+
+class Loss(NamedTuple):
+    """Sums, not means: the loop divides once, by the count over all micro-batches and processes."""
+
+    total: Tensor
+    terms: Tensor  # how many things were summed
+    metrics: dict[str, Tensor] | None = None  # further sums over the same things
+
+
+class Task(ABC):
+    model: nn.Module  # on its device; the parameters that require a gradient are trained
+    data_name: str  # shown beside every figure
+    data_hash: str  # a run resumes only on the same data
+    fixed_shapes = False  # few batch shapes, and a `loss` that never waits for the GPU: it can be a CUDA graph
+    flops_per_token = 0  # for MFU; 0 if unknown
+    tokens = 0  # `updates` adds the tokens it hands out, over all processes
+    best_by: str | None = None  # the saved model is the one with the highest such evaluation; None for the latest
+
+    @abstractmethod
+    def updates(self, step: int, progress: float) -> Iterable[list[Batch]]:
+        """For each optimizer update of this step, this process's micro-batches. A function of the seed and the step."""
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Loss: ...
+
+    @abstractmethod
+    def evaluate(self) -> dict[str, Any]:
+        """Held-out figures. Like `sample` and `finish`, it runs in eval mode, without gradients."""
+
+    @abstractmethod
+    def saved(self) -> Saved:
+        """What goes in the run's model folder."""
+
+    def report(self) -> dict[str, Any]:
+        """More for the log, about the latest steps."""
+        return {}
+
+    def sample(self) -> str | None:
+        """Text that shows how the model is doing."""
+        return None
+
+    def finish(self) -> dict[str, Any]:
+        """Figures that are taken once, at the end."""
+        return {}

@@ -1,0 +1,29 @@
+"""What many tests share."""
+
+from pathlib import Path
+
+import torch
+
+from palm_flash import PaLM
+
+ROOT = Path(__file__).parent.parent
+# Relative error that rounding alone explains, for one attention call or a model of a few blocks.
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def relative_error(value, reference):
+    value, reference = value.detach().cpu().double(), reference.detach().cpu().double()
+    return ((value - reference).norm() / reference.norm().clamp(min=1e-30)).item()
+
+
+def randomized(model):
+    """Move every weight off its initial value: a zero matrix or a gain of 1 would hide mistakes."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            is_gain = weight.ndim == 1 or name.endswith("qk_gain")
+            weight.add_(torch.randn_like(weight) * (0.2 if is_gain else 0.5 * max(weight.shape) ** -0.5))
+    return model
+
+
+def small_palm(**options):
+    return randomized(PaLM(**{"num_tokens": 50, "dim": 32, "depth": 2, "heads": 2, "dim_head": 16} | options))
