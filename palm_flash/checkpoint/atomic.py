@@ -36,7 +36,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 def current(path: Path) -> Path:
     """Where the newest committed version of `path` is."""
     waiting = path.parent / WRITTEN / path.name
-    return waiting if waiting.exists() else path
+    return waiting if path.name not in ("", "..") and waiting.exists() else path
 
 
 def _move_into_place(folder: Path) -> None:

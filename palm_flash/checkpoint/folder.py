@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from palm_flash.checkpoint.atomic import current
-from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
+from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,30 @@ class Saved:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path, {"format": "pt"})
     except SafetensorError as error:
-        raise OSError(f"could not write {path.name}: {error}") from error
+        raise OSError(f"could not write {path.name} ({error}); any earlier save is untouched") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private to its owner, whatever the umask
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Tensors that are mapped to the file: copy those that are to be kept."""
     try:
-        return load_file(path)
+        return load_file(_present(path))
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or cut short ({error}); restore it from a copy") from error
 
 
 def read_header(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     """One of our JSON files, once its format version is known to be readable."""
+    if _present(path).stat().st_size > MAX_HEADER_BYTES:
+        raise ValueError(f"{path} is over {MAX_HEADER_BYTES >> 20} MiB, so palm-flash did not write it")
     try:
         header = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); restore it from a copy") from error
     if not isinstance(header, dict) or not isinstance(header.get("format_version"), int):
-        raise ValueError(f"{path} has no format_version, so palm-flash did not write it")
+        raise ValueError(f"{path} has no format_version, so palm-flash did not write it; give a folder that it did")
     if header["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {header['format_version']}; upgrade palm-flash to read it")
     if missing := [name for name in required if name not in header]:
@@ -63,8 +68,47 @@ def write_model(folder: Path, saved: Saved) -> None:
 
 def read_model(path: Path) -> Saved:
     """Read a model folder, or the one in a run folder."""
-    folder = current(path / "model") if current(path / "model").is_dir() else current(path)
-    header = read_header(current(folder / "config.json"), ("kind", "config", "tokenizer"))
+    folder = current(path / "model") if _holds(path / "model", "config.json") else current(path)
+    if not _holds(folder, "config.json"):
+        raise FileNotFoundError(
+            f"{path} holds no config.json or model/config.json; give a model folder or a run folder"
+        )
+    header = read_model_header(current(folder / "config.json"))
     name = header["tokenizer"]
-    tokenizer = name and load_tokenizer("bytes" if name == "bytes" else current(folder / "tokenizer.json"))
-    return Saved(header["kind"], header["config"], read_tensors(current(folder / "model.safetensors")), tokenizer)
+    tokenizer = name and load_tokenizer("bytes" if name == "bytes" else _present(current(folder / "tokenizer.json")))
+    tensors = {key: tensor.clone() for key, tensor in read_tensors(current(folder / "model.safetensors")).items()}
+    return Saved(header["kind"], header["config"], tensors, tokenizer)
+
+
+def read_model_header(path: Path) -> dict[str, Any]:
+    header = read_header(path, ("kind", "config", "tokenizer"))
+    known = header["kind"] in ("palm", "reward") and header["tokenizer"] in (None, "bytes", "tokenizer.json")
+    if not known or not isinstance(header["config"], dict):
+        raise ValueError(f"{path} has an invalid kind, config or tokenizer; restore it from a copy")
+    return header
+
+
+def check_replaceable(folder: Path, tokenizer: Tokenizer | None) -> None:
+    """Raise unless a model saved to `folder` would replace nothing but an earlier model of ours."""
+    in_run = folder.resolve().name == "model" and _holds(folder.resolve().parent / "state", "progress.json")
+    if in_run or _holds(folder / "state", "progress.json") or _holds(folder / "model", "config.json"):
+        raise FileExistsError(f"{folder} belongs to a run, or has a model in model/; save to another folder")
+    advice = "that a save would replace; save to another folder"
+    if _holds(folder, "config.json") or _holds(folder, "model.safetensors"):
+        try:
+            read_model_header(current(current(folder) / "config.json"))
+        except (ValueError, FileNotFoundError) as error:
+            raise FileExistsError(f"{folder} holds a foreign, newer or damaged model {advice}") from error
+    elif isinstance(tokenizer, SubwordTokenizer) and _holds(folder, "tokenizer.json"):  # noqa: SIM102
+        if load_tokenizer(folder) != tokenizer:
+            raise FileExistsError(f"{folder} holds another tokenizer.json {advice}")
+
+
+def _holds(folder: Path, name: str) -> bool:
+    return current(current(folder) / name).exists()
+
+
+def _present(path: Path) -> Path:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; restore it from a copy")
+    return path

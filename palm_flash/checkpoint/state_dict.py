@@ -1,0 +1,70 @@
+"""Bare state dicts, as `torch.save(model.state_dict())` writes them: tensors by name, and no settings."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from palm_flash.checkpoint.folder import read_tensors
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# What decides the presence and shape of each tensor. A wrong depth also upsets the later rows, hence the order.
+DECIDED_BY = {
+    "token_emb": "num_tokens or dim",
+    "norm.weight": "depth",
+    "proj_": "heads, dim_head or ff_mult",
+    "qk_gain": "qk_rmsnorm",
+    "finetune_modules": "finetune_scopes, use_lora or lora_r",
+    "head.": "num_binned_output",
+    "": "what wrote the file",
+}
+
+
+def plain_key(key: str) -> str:
+    """`key` without what `torch.compile` and DistributedDataParallel add to it."""
+    return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        loaded = {key: tensor.clone() for key, tensor in read_tensors(path).items()}
+    else:
+        with path.open("rb") as file:
+            try:
+                loaded = torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:  # an unpickler that is fed other bytes can raise anything
+                reason = re.split(r"\. |\n", str(error))[0][:100]
+                raise ValueError(
+                    f"{path} is damaged, or holds more than tensors ({type(error).__name__}: {reason!r}); "
+                    "give a whole file from torch.save(model.state_dict())"
+                ) from error
+    if not isinstance(loaded, dict) or not all(isinstance(k, str) and _is_dense(t) for k, t in loaded.items()):
+        raise ValueError(f"{path} is not a state dict; give a file from torch.save(model.state_dict())")
+    return {plain_key(key): tensor.detach() for key, tensor in loaded.items()}
+
+
+def check_dtypes(tensors: dict[str, Tensor], source: str | Path) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype not in DTYPES:
+            raise ValueError(f"{source} holds {key!r} as {tensor.dtype}; weights must be floats of 16, 32 or 64 bits")
+
+
+def check_shapes(tensors: dict[str, Tensor], model: dict[str, Tensor], source: str | Path) -> None:
+    """Raise unless `tensors` has exactly the keys and shapes of `model`."""
+    found, needed = ({key: tuple(t.shape) for key, t in side.items()} for side in (tensors, model))
+    wrong = [key for key in needed | found if found.get(key) != needed.get(key)]
+    for part, arguments in DECIDED_BY.items():
+        for key in wrong:
+            if part in key:
+                raise ValueError(
+                    f"{key!r} is {found.get(key, 'absent')} in {source} and {needed.get(key, 'absent')} in the model; "
+                    f"check {arguments}"
+                )
+
+
+def _is_dense(value: object) -> bool:
+    """A few bytes of pickle can also describe a sparse, meta or broadcast tensor of any size."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta or value.is_nested:
+        return False
+    return value.nbytes <= value.untyped_storage().nbytes()

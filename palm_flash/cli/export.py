@@ -1,0 +1,39 @@
+"""The export command."""
+
+import sys
+from dataclasses import dataclass
+
+import torch
+
+from palm_flash.checkpoint.export import export
+from palm_flash.cli.flags import parse
+from palm_flash.layers.config import check_range
+from palm_flash.palm import PaLM
+from palm_flash.tasks.loading import load_for_text
+from palm_flash.training.run_folder import trained_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a model and its tokenizer as a folder that transformers loads with no custom code."""
+
+    model: str
+    """A run folder, a model folder or a Hugging Face Hub id."""
+    out: str
+    """A new or empty folder."""
+    tokenizer: str | None = None
+    """For a model that was saved without one."""
+    seq_len: int | None = None
+    """The context length that other tools will assume. Unset: the length the run was pretrained at, else 2048."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "seq_len", 1, 2**24, whole=True)
+
+
+def run_export(args: list[str]) -> None:
+    flags = parse(Export, args, "export")
+    palm, _ = load_for_text(PaLM, flags.model, flags.tokenizer, torch.device("cpu"))
+    export(palm.saved(), flags.out, flags.seq_len or trained_length(flags.model) or 2048)
+    if unused := [scope for scope in palm.scope_ranks() if scope != palm.default_scope]:
+        print(f"Left out the LoRA scopes {unused}, which the model does not use by default", file=sys.stderr)
+    print(f"Exported to {flags.out}", file=sys.stderr)
