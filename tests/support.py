@@ -27,3 +27,14 @@ def randomized(model):
 
 def small_palm(**options):
     return randomized(PaLM(**{"num_tokens": 50, "dim": 32, "depth": 2, "heads": 2, "dim_head": 16} | options))
+
+
+def chi_square_excess(tokens, probabilities):
+    """How far the counts of `tokens` stray from `probabilities`, as a standard normal (Wilson and Hilferty)."""
+    tokens, probabilities = tokens.cpu().flatten(), probabilities.cpu().double()
+    assert (probabilities[tokens] > 0).all(), "a token that was filtered out has been drawn"
+    counts, expected = tokens.bincount(minlength=len(probabilities)).double(), probabilities * len(tokens)
+    common = expected >= 5
+    counts, expected = (torch.cat((t[common], t[~common].sum()[None])) for t in (counts, expected))
+    statistic, degrees = ((counts - expected) ** 2 / expected.clamp(min=1)).sum().item(), max(len(counts) - 1, 1)
+    return ((statistic / degrees) ** (1 / 3) - 1 + 2 / (9 * degrees)) / (2 / (9 * degrees)) ** 0.5

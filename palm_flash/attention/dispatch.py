@@ -114,7 +114,7 @@ def _fused(
         q, k, v = (F.pad(t, (0, -t.shape[3] % 8)) for t in (q, k, v))
     q, k, v = (t if t.stride(3) == 1 else t.contiguous() for t in (q, k, v))
 
-    # Under torch.compile these numbers may be symbols. A branch or an index makes each a value that the policy can read.
+    # Under torch.compile these numbers may be symbols. A branch or an index turns each into a plain value.
     many_keys, drops = (True if test else False for test in (kind != "keys" or S >= VARLEN_FROM, dropout > 0))  # noqa: SIM210
     kernels = _kernels(q.device, q.dtype, operator.index(q.shape[3]), kind, drops, fixed, many_keys, backend)
     if kernels[0] == "varlen":

@@ -43,6 +43,10 @@ class Generating(nn.Module, ABC):
         store = torch.zeros(shape, dtype=compute_dtype(weight, device), device=device)
         return KVCache(store, torch.zeros(batch, dtype=torch.int64, device=device))
 
+    def decode_weights(self) -> graph.Weights:
+        layers = [graph.Layer(b.norm.weight, b.proj_in.weight, b.qk_gain, b.proj_out.weight) for b in self.layers]
+        return graph.Weights(self.token_emb.weight, layers, self.norm.weight)
+
     def generate(self, seq_len: int | None = None, prompt: Tensor | None = None, **options: Any) -> Tensor:
         """New tokens (B, n), or (n,) for a 1-D prompt. It takes the options of `stream`.
 
@@ -76,7 +80,7 @@ class Generating(nn.Module, ABC):
         unequal length. With no prompt, the first new token is random. `num_samples` gives that many rows for each
         prompt, next to each other, from one pass over it.
         """
-        config, weight = self.config, self.token_emb.weight
+        config = self.config
         if not config.causal:
             raise ValueError("only a causal model can generate; this one was built with causal=False")
         if eos_token is not None and not 0 <= eos_token < config.num_tokens:
@@ -102,13 +106,7 @@ class Generating(nn.Module, ABC):
             if invented:
                 yield prompt
             if graph.applies(self, config, request):
-                layers = [
-                    graph.Layer(b.norm.weight, b.proj_in.weight, b.qk_gain, b.proj_out.weight) for b in self.layers
-                ]
-                weights, adapters = (
-                    graph.Weights(weight, layers, self.norm.weight),
-                    self.adapters(finetune_scope, disable_lora),
-                )
+                weights, adapters = self.decode_weights(), self.adapters(finetune_scope, disable_lora)
                 yield from graph.graph_decode(self, config, weights, adapters, step, request)
             else:
                 yield from plain_decode(step, self.new_cache(len(prompt), request.span), request)

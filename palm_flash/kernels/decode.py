@@ -55,14 +55,14 @@ def _between(
     else:
         head, channel = tl.arange(0, HEADS), tl.arange(0, D)[None, :]
         length = tl.load(lengths + row)
-        keys += row * capacity * D + channel
-        values += row * capacity * D + channel
+        row_keys, row_values = keys + row * capacity * D + channel, values + row * capacity * D + channel
         table += length * (3 * D // 2)
         q = _turned(proj + head[:, None] * D, head[:, None] < H, table, gain, False, D, EPS, NORM)
         k = _turned(proj + H * D, channel < D, table, gain + D, True, D, EPS, NORM)
         v = tl.load(proj + (H + 1) * D + channel)
-        tl.store(keys + length * D, k, split == 0)
-        tl.store(values + length * D, v, split == 0)
+        if split == 0:
+            tl.store(row_keys + length * D, k)
+            tl.store(row_values + length * D, v)
 
         # An online softmax. The first program starts from the new token, the others from nothing.
         scale: tl.constexpr = D**-0.5
@@ -71,8 +71,8 @@ def _between(
         total = mass[:, None] * v.to(tl.float32)
         for start in range(split * KEYS, length, SPLITS * KEYS):
             slot = start + tl.arange(0, KEYS)
-            old_keys = tl.load(keys + slot[:, None] * D, slot[:, None] < length, 0.0)
-            old_values = tl.load(values + slot[:, None] * D, slot[:, None] < length, 0.0)
+            old_keys = tl.load(row_keys + slot[:, None] * D, slot[:, None] < length, 0.0)
+            old_values = tl.load(row_values + slot[:, None] * D, slot[:, None] < length, 0.0)
             scores = tl.dot(q, tl.trans(old_keys), input_precision="ieee") * scale
             scores = tl.where(slot[None, :] < length, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
@@ -86,19 +86,19 @@ def _between(
             tl.store(out, total / mass[:, None], is_head)
         else:
             # A part is, for each head, D channels of output and then its log-sum-exp.
-            parts += (row * SPLITS * H + head[:, None]) * (D + 16)
+            row_parts = parts + (row * SPLITS * H + head[:, None]) * (D + 16)
             mass = tl.maximum(mass, 1.0)[:, None]
-            tl.store(parts + split * H * (D + 16) + channel, total / mass, is_head)
-            tl.store(parts + split * H * (D + 16) + D, top[:, None] + tl.log(mass), is_head)
+            tl.store(row_parts + split * H * (D + 16) + channel, total / mass, is_head)
+            tl.store(row_parts + split * H * (D + 16) + D, top[:, None] + tl.log(mass), is_head)
             tl.debug_barrier()
             if tl.atomic_add(arrivals + row, 1) == SPLITS - 1:
                 tl.store(arrivals + row, 0)
                 each = tl.arange(0, SPLITS)[None, :] * H * (D + 16)
-                log_sums = tl.load(parts + each + D, is_head, 0.0, cache_modifier=".cg")
+                log_sums = tl.load(row_parts + each + D, is_head, 0.0, cache_modifier=".cg")
                 highest = tl.max(log_sums, 1)[:, None]
                 merged = tl.zeros((HEADS, D), tl.float32)
                 for part in tl.static_range(SPLITS):
-                    at = parts + part * H * (D + 16)
+                    at = row_parts + part * H * (D + 16)
                     share = tl.exp(tl.load(at + D, is_head, 0.0, cache_modifier=".cg") - highest)
                     merged += share * tl.load(at + channel, is_head, 0.0, cache_modifier=".cg")
                 tl.store(out, merged / tl.sum(tl.exp(log_sums - highest), 1)[:, None], is_head)

@@ -1,22 +1,26 @@
 """The shape and options of a PaLM, and the named presets."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from types import NoneType
+from typing import get_args
 
 from palm_flash.attention.policy import BACKENDS
 
+FLOAT_MAX = 3e38
 MAX_DEPTH = 1024
 MAX_SIZE = 2**24  # of the vocabulary and of any width
 
 
-def check_range(owner: object, names: str, low: float, below: float = math.inf, *, whole: bool = False) -> None:
-    """Raise unless each of the space-separated fields of `owner` is None or a number in [low, below)."""
+def check_range(owner: object, names: str, low: float, below: float = FLOAT_MAX, *, whole: bool = False) -> None:
+    """Raise unless each space-separated field of `owner` is in [low, below), or is None where its type allows."""
     for name in names.split():
         value = getattr(owner, name)
+        if value is None and (not is_dataclass(owner) or NoneType in get_args(owner.__dataclass_fields__[name].type)):
+            continue
         is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-        if value is not None and not (is_number and low <= value < below):
-            bounds = f"at least {low}" + (f" and under {below}" if below < math.inf else "")
-            raise ValueError(f"{name} must be a {'whole ' * whole}number {bounds}, not {value!r}")
+        if not (is_number and low <= value < below):
+            bounds = f"at least {low}" + (f" and under {below}" if below < FLOAT_MAX else "")
+            raise ValueError(f"{name} must be a {'whole ' * whole}number of {bounds}, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ class PaLMConfig:
         check_range(self, "z_loss", 0)
         check_range(self, "embed_scale", 1e-6)
         check_range(self, "rotary_xpos_scale_base", 1)
+        check_range(self, "cross_entropy_ignore_index", -(2**63), 2**63, whole=True)
+        for name in ("causal", "qk_rmsnorm", "flash_attn"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if max(self.attn_width, self.ff_width) > MAX_SIZE:
             raise ValueError(f"heads x dim_head and ff_mult x dim must each be at most {MAX_SIZE}")
         if self.dim_head % 2:

@@ -14,7 +14,7 @@ from palm_flash.layers.config import PaLMConfig
 
 
 def rotary_table(config: PaLMConfig, positions: Tensor, span: int, dtype: torch.dtype) -> Tensor:
-    """Cosines, sines and xpos scales (..., T, 3, D/2), for positions (..., T) under `span` and activations of `dtype`."""
+    """Cosine, sine and xpos scale (..., T, 3, D/2), for positions (..., T) under `span` and `dtype` activations."""
     wide = torch.promote_types(dtype, torch.float32)
     pairs = torch.arange(0, config.dim_head, 2, device=positions.device, dtype=wide) / config.dim_head
     positions = positions[..., None].to(wide)

@@ -20,7 +20,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 class Windows:
-    """An endless sequence of windows of `length + 1` tokens. Each pass cuts the text anew, and takes each window once."""
+    """Endless windows of `length + 1` tokens. Each pass cuts the text anew, and takes each window once."""
 
     def __init__(self, tokens: np.ndarray, length: int, seed: int, device: torch.device) -> None:
         self.tokens, self.length, self.seed, self.device = tokens, length, seed, device

@@ -60,7 +60,7 @@ class Loop:
             progress, saved_at, results = self._progress(), time.monotonic(), None
             task.model.train()
             while progress < 1:
-                rate = self._train_step(progress)
+                rate = self.train_step(progress)
                 before, progress, step = progress, self._progress(), self.step
                 stopping = bool(signals) or step == config.stop_after
                 evaluates = step % config.eval_every == 0 if config.eval_every else int(progress * 5) > int(before * 5)
@@ -102,7 +102,7 @@ class Loop:
         assert self.config.seconds is not None
         return max(self.clock.estimate() / self.config.seconds, 0.0) if self.step else 0.0
 
-    def _train_step(self, progress: float) -> float:
+    def train_step(self, progress: float) -> float:
         """Queue one step, and return its share of the peak learning rate."""
         task, stepper = self.task, self.stepper
         # Dropout and sampling follow from the seed and the step, so a resume has no random state to restore.

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -27,7 +28,8 @@ CASES: dict[str, dict] = {
 def versions(device: torch.device) -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in PACKAGES:
-        found |= {name: package.version for package in importlib.metadata.distributions(name=name)}
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     if device.type != "cuda":
         return found | {"device": device.type}
     major, minor = torch.cuda.get_device_capability(device)

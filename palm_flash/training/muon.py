@@ -43,7 +43,7 @@ def orthogonalize_maps(updates: Tensor, config: PaLMConfig) -> None:
 
 
 def advance_momentum(gradient: Tensor, momentum: Tensor, update: Tensor, divisor: Tensor, beta: Tensor) -> None:
-    """Fold in the gradient over `divisor`, and write the Nesterov step. A divisor that is not finite changes nothing."""
+    """Fold in the gradient over `divisor`, unless that is not finite, and write the Nesterov step."""
     gradient = torch.where(divisor.isfinite(), gradient / divisor, momentum)
     moved = gradient + beta * (momentum - gradient)
     momentum.copy_(moved)

@@ -15,7 +15,8 @@ ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "mo
 FREE_SETTINGS = {
     *("out", "steps", "seconds", "resume", "stop_after", "log_every", "eval_every", "save_every", "tensorboard"),
     *("device", "precision", "fp8", "compile", "cuda_graphs", "activation_checkpointing", "accumulate"),
-    *("data", "valid", "prompts", "attn_backend", "flash_attn"),  # data is compared by its hash, not its path
+    *("attn_backend", "flash_attn"),
+    *("data", "valid", "prompts", "model", "reward"),  # paths: what they hold is compared by its hash
 }
 
 

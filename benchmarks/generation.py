@@ -1,0 +1,102 @@
+"""Whole warm `generate` calls in bf16 beside the peers: a prompt of 128 tokens, then 512 sampled ones.
+
+    python benchmarks/generation.py [--shapes 30m 1b] [--out runs/generation.json]
+
+The peer has no cache and slows as a text grows, so it is timed on its first 64 tokens, which favours it.
+Without a GPU it times one small shape in fp32, from the same prompt to a length of 512.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from harness import Contender, peer_model, save, seconds_per_call, take_turns, transformers_model
+from torch import Tensor
+
+from palm_flash import PRESETS, PaLM, PaLMConfig
+from palm_flash.training.precision import pick_device
+
+PROMPT, LONG_CONTEXT = 128, 16_384
+BANDWIDTH = 3.0e12  # bytes a second, as an H100 measures on a large copy
+
+
+def sampler(library: str, config: PaLMConfig, dtype: torch.dtype) -> Callable[[Tensor, int], Tensor]:
+    """(prompt, count) -> that many new tokens, sampled from the whole distribution."""
+    if library == "ours":
+        with pick_device():
+            palm = PaLM(**asdict(config)).to(dtype)
+        return lambda prompt, count: palm.generate(prompt=prompt, max_new_tokens=count)
+    if library == "peer":  # with flash_attn=True it plans a kernel for each new length, and is several times slower
+        peer = peer_model(config, flash_attn=False).to(dtype)
+        unfiltered = {"filter_logits_fn": lambda logits, thres: logits, "return_seq_without_prompt": True}
+        return lambda prompt, count: peer.generate(PROMPT + count, prompt=prompt, **unfiltered)
+    model = transformers_model(config).to(dtype).eval()
+    options = {"do_sample": True, "top_k": 0, "cache_implementation": "static"}  # a static cache makes it compile
+    return lambda prompt, count: model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **options
+    )[:, PROMPT:]
+
+
+def throughput(library: str, config: PaLMConfig, batch: int, count: int) -> Iterator[dict[str, float] | None]:
+    device = pick_device()
+    generate = sampler(library, config, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    prompt = torch.randint(1, config.num_tokens, (batch, PROMPT), device=device)
+    for _ in range(2 if library == "transformers" else 1):  # it compiles in one call and captures in the next
+        assert generate(prompt, count).shape == (batch, count)
+    yield None
+    seconds = seconds_per_call(lambda: generate(prompt, count), 1, 3 if library == "ours" else 1)
+    figures = {"tokens_per_second": batch * count / seconds}
+    if device.type == "cuda":  # the limit: reading the weights once a step
+        figures["share_of_limit"] = count / seconds * 2 * config.matrix_weights / BANDWIDTH
+    yield figures
+
+
+def latencies(config: PaLMConfig) -> Iterator[dict[str, float] | None]:
+    """First calls with nothing compiled, and the time for each token after a long prompt."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        generate = sampler("ours", config, torch.bfloat16)
+        prompt = torch.randint(config.num_tokens, (1, LONG_CONTEXT), device="cuda")
+        yield None
+        figures = {
+            f"cold_seconds_{count}_tokens": seconds_per_call(partial(generate, prompt[:, :PROMPT], count), 1, 1)
+            for count in (16, 512)
+        }
+        generate(prompt, 32)
+        short, long = (seconds_per_call(partial(generate, prompt, count), 1) for count in (32, 288))
+        yield figures | {f"ms_per_token_at_{LONG_CONTEXT}": (long - short) / 256 * 1e3}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", default=["30m", "1b"])
+    parser.add_argument("--only", nargs="+", default=["ours", "peer", "transformers", "latency"])
+    parser.add_argument("--out", type=Path, default=Path("runs/generation.json"))
+    args = parser.parse_args()
+    contenders: dict[str, Contender] = {}
+    for shape in args.shapes:
+        for batch in (1, 64):
+            for library, count in (("ours", 512), ("peer", 64), ("transformers", 512)):
+                if library in args.only:
+                    contenders[f"{shape}, batch {batch}/{library}"] = partial(
+                        throughput, library, PRESETS[shape], batch, count
+                    )
+        if "latency" in args.only:
+            contenders[f"{shape}/latency"] = partial(latencies, PRESETS[shape])
+    if not torch.cuda.is_available():
+        small = PaLMConfig(20_000, dim=256, depth=4)
+        contenders = {f"cpu/{name}": partial(throughput, name, small, 1, 512 - PROMPT) for name in ("ours", "peer")}
+    results = take_turns(contenders)
+    save(args.out, results)
+    for name, row in results.items():
+        figures = (f"{key} {value:,.2f}" if isinstance(value, float) else value for key, value in row.items())
+        print(f"{name:30}", ", ".join(figures))
+
+
+if __name__ == "__main__":
+    main()

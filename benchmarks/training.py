@@ -1,0 +1,119 @@
+"""One training step (forward, backward, clipping, optimizer on fp32 weights) beside the peers.
+
+    python benchmarks/training.py [--shapes 30m 55m 1b] [--out runs/training.json]
+
+`ours` is train.py's own step with AdamW and no dropout, the arithmetic that the peers do. `ours-recipe` is the preset
+just as train.py runs it on enwik8, Muon included. `ours-compiled` has torch.compile in place of the Triton kernels.
+Without a GPU it times forward and backward of one small shape.
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import Contender, peer_model, save, seconds_per_call, take_turns, transformers_model
+
+from palm_flash import PaLM, PaLMConfig
+from palm_flash.tasks.pretrain import PretrainConfig, pretraining_loop
+from palm_flash.tasks.recipes import RECIPES
+from palm_flash.training.precision import peak_flops, pick_device
+
+Step = Callable[[], object]
+
+
+def ours(config: PretrainConfig, **train: Any) -> Step:
+    loop = pretraining_loop(replace(config, dropout=0.0, train=replace(config.train, weight_decay=0.1, **train)))
+    return lambda: loop.train_step(0.5)
+
+
+def theirs(config: PretrainConfig, library: str, compiled: bool) -> Step:
+    is_peer = library == "peer"
+    model = peer_model(config.model, flash_attn=True) if is_peer else transformers_model(config.model)
+    for block in (model.layers if is_peer else model.model.layers) if compiled else ():
+        block.compile()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    shape = (8, config.train.batch_size, config.seq_len + is_peer)  # the peer drops the last token
+    batches = itertools.cycle(torch.randint(1, config.model.num_tokens, shape, device=pick_device()))
+
+    def step() -> None:
+        tokens = next(batches)
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            loss = model(tokens, return_loss=True) if is_peer else model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+CONTENDERS: dict[str, tuple[Callable[[PretrainConfig], Step], tuple[str, ...]]] = {
+    "ours": (partial(ours, optimizer="adamw", lr=1e-4), ("30m", "55m", "1b")),
+    "ours-recipe": (ours, ("30m", "55m")),  # the recipe of 1b is AdamW
+    "ours-fp8": (partial(ours, optimizer="adamw", lr=1e-4, fp8=True), ("55m", "1b")),
+    "ours-compiled": (partial(ours, optimizer="adamw", lr=1e-4, compile="blocks"), ("30m", "1b")),
+    "peer": (partial(theirs, library="peer", compiled=False), ("30m", "55m")),
+    "peer-compiled": (partial(theirs, library="peer", compiled=True), ("30m", "55m", "1b")),
+    "transformers-compiled": (partial(theirs, library="transformers", compiled=True), ("30m", "55m", "1b")),
+}
+
+
+def on_gpu(make: Callable[[PretrainConfig], Step], config: PretrainConfig) -> Iterator[dict[str, float] | None]:
+    # All blocks share their compiled code, so a shallow model warms up a deep one in far less memory.
+    make(replace(config, model=replace(config.model, depth=2, num_tokens=256)))()
+    yield None
+    torch.cuda.reset_peak_memory_stats()
+    step = make(config)
+    pace = min(seconds_per_call(step, 1, 1) for _ in range(4))
+    tokens = config.train.batch_size * config.seq_len
+    speed = tokens / seconds_per_call(step, max(round(0.5 / pace), 2))
+    mfu = speed * config.model.flops_per_token(config.seq_len) / (peak_flops(pick_device()) or torch.nan)
+    yield {"tokens_per_second": speed, "mfu": mfu, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+
+
+def on_cpu(library: str, flash_attn: bool) -> Iterator[dict[str, float] | None]:
+    config = PaLMConfig(20_000, dim=256, depth=4)
+    model = peer_model(config, flash_attn) if library == "peer" else PaLM(num_tokens=20_000, dim=256, depth=4)
+    tokens = torch.randint(1, 20_000, (2, 513))
+    model(tokens, return_loss=True).backward()
+    yield None
+    yield {"tokens_per_second": 1024 / seconds_per_call(lambda: model(tokens, return_loss=True).backward(), 2, 5)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", default=["30m", "55m", "1b"])
+    parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS))
+    parser.add_argument("--out", type=Path, default=Path("runs/training.json"))
+    args = parser.parse_args()
+    contenders: dict[str, Contender] = {
+        f"{shape}/{name}": partial(on_gpu, make, RECIPES[shape])
+        for shape in args.shapes
+        for name, (make, shapes) in CONTENDERS.items()
+        if shape in shapes and name in args.only
+    }
+    if not torch.cuda.is_available():
+        kinds = {"ours": ("ours", True), "peer": ("peer", False), "peer-flash": ("peer", True)}
+        contenders = {f"cpu/{name}": partial(on_cpu, *kind) for name, kind in kinds.items()}
+    results = take_turns(contenders)
+    save(args.out, results)
+
+    print(f"{'':28}{'tokens/s':>10}{'MFU':>6}{'GiB':>7}{'x peer':>8}{'x transformers':>16}")
+    for name, row in results.items():
+        if "error" in row:
+            print(f"{name:28}{row['error']}")
+            continue
+        rivals = [f"{name.partition('/')[0]}/{library}" for library in ("peer", "transformers")]
+        best = [[r.get("tokens_per_second", 0) for n, r in results.items() if n.startswith(rival)] for rival in rivals]
+        peer, transformers = (row["tokens_per_second"] / (max(speeds, default=0) or torch.nan) for speeds in best)
+        mfu, memory = row.get("mfu", torch.nan), row.get("peak_gib", torch.nan)
+        print(f"{name:28}{row['tokens_per_second']:10,.0f}{mfu:6.0%}{memory:7.1f}{peer:8.2f}{transformers:16.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+import json
+import math
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT
+
+from palm_flash.cli import main
+
+TINY = ["pretrain", "--preset", "tiny", "--device", "cpu", "--batch-size", "4", "--sample-tokens", "8"]
+TEXT = ["--data", str(ROOT / "LICENSE")]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli") / "run"
+    main([*TINY, *TEXT, "--steps", "10", "--out", str(folder)])
+    return folder
+
+
+def test_with_no_data_it_trains_offline_and_fills_the_run_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it touched the network"))
+    main([*TINY, "--steps", "30", "--eval-every", "30", "--dim", "32", "--depth", "1", "--batch-size", "16"])
+    out, err = capsys.readouterr()
+    folder = tmp_path / json.loads(out)["out"]
+    summary = json.loads((folder / "summary.json").read_text())
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert "--data enwik8" in err and summary["data"].startswith("built-in") and summary["data"] in err
+    assert summary["valid_bpb"] < 6 and summary["test_bpb"] < 6 and summary["attention_backend"] == "flash"
+    assert summary["train_seconds"] > 0 and summary["tokens_per_second"] > 0
+    assert lines[-1]["loss"] < lines[0]["loss"] and lines[-1]["sample"]
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_train_py_resumes_exactly_in_a_new_process_from_the_folder_alone(run, tmp_path):
+    main([*TINY, *TEXT, "--steps", "10", "--stop-after", "5", "--out", str(tmp_path)])
+    subprocess.run([sys.executable, ROOT / "train.py", "--out", tmp_path, "--resume"], check=True, capture_output=True)
+    assert (tmp_path / "model/model.safetensors").read_bytes() == (run / "model/model.safetensors").read_bytes()
+
+
+def test_generate_streams_a_repeatable_continuation(run, capsys):
+    texts = []
+    for seed in "112":
+        main(["generate", "--model", str(run), "--prompt", "Größe", "--seed", seed, "--max-new-tokens", "30"])
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] != texts[2] and texts[0].startswith("Größe")
+
+
+def test_eval_scores_the_whole_file_at_the_trained_length(run, capsys):
+    main(["eval", "--model", str(run), *TEXT])
+    result = json.loads(capsys.readouterr().out)
+    assert (result["bytes"], result["seq_len"]) == ((ROOT / "LICENSE").stat().st_size, 64)
+    assert 0 < result["bpb"] < math.log2(256)
+
+
+def test_doctor_gives_each_case_a_kernel_and_a_reason(capsys):
+    main(["doctor", "--device", "cpu"])
+    out = capsys.readouterr().out
+    assert torch.__version__ in out and "not flash: the CPU kernel has no dropout" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["fly"], "no command 'fly'"),
+        (["pretrain", "--preset", "huge"], "no preset 'huge'"),
+        (["pretrain", "--preset", "540b", *TEXT, "--seq-len", "8"], "540.35 billion parameters"),
+        ([*TINY, "--stepz", "3"], "--stepz"),
+        ([*TINY, "--steps", "many"], "--steps"),
+        ([*TINY, "--steps", "3", "--seconds", "3"], "either steps or seconds"),
+        ([*TINY, "--lr", "-1"], "lr must be"),
+        ([*TINY, "--device", "gpu"], "device must be"),
+        ([*TINY, "--data", "missing.txt"], "missing.txt"),
+        ([*TINY, *TEXT, "--seq-len", "5000"], "too short"),
+        ([*TINY, "--resume"], "no run to resume"),
+        (["generate"], "--model"),
+        (["generate", "--model", "./missing"], "missing"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_leaves_nothing(args, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        main(args)
+    assert cause in stop.value.code and "\n" not in stop.value.code
+    assert not list(tmp_path.iterdir())
+
+
+def test_running_out_of_memory_says_what_to_change(monkeypatch, tmp_path):
+    monkeypatch.setattr("palm_flash.training.step.Stepper._update", lambda *_: torch.empty(2**55))
+    with pytest.raises(SystemExit, match=r"out of memory.*--accumulate"):
+        main([*TINY, *TEXT, "--out", str(tmp_path)])

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from support import TOLERANCE, chi_square_excess, relative_error, small_palm
+
+from palm_flash.generation import graph
+from palm_flash.generation.loop import Request
+from palm_flash.generation.sampling import Sampling, probabilities
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "capacity", "options"),
+    [
+        (1, 5, 256, {"embed_scale": 8.0}),
+        (1, 300, 1024, {"finetune_scopes": ("a",)}),
+        (3, 140, 512, {"qk_rmsnorm": True, "rotary_xpos_scale_base": 512}),
+    ],
+)
+@pytest.mark.parametrize("half", [False, True])
+def test_decoded_logits_equal_a_full_pass(device, kernel_dtype, half, rows, length, capacity, options):
+    dtype = kernel_dtype if half else torch.float32
+    palm = small_palm(dim=48, heads=3, **options).to(device, dtype).requires_grad_(False)
+    palm.default_scope = next(iter(palm.finetune_modules), None)
+    prompt, mask = torch.randint(50, (rows, length), device=device), torch.rand(rows, length, device=device) > 0.2
+    weights = graph.Decoders().prepare(palm.decode_weights(), palm.adapters(), dtype)
+    decoder = graph.Decoder(palm.config, rows, capacity, weights.embedding)
+    decoder.start(palm.next_logits, weights, Request(prompt, mask, 4, 1, Sampling(), None, 1))
+    for _ in range(3):
+        decoder.advance(weights) if device.type == "cuda" else decoder.step(weights)
+    tokens = torch.cat((prompt, decoder.tokens[:, :3]), dim=1)
+    expected = palm.double()(tokens, torch.nn.functional.pad(mask, (0, 3), value=True))[:, -1]
+    assert relative_error(decoder.logits, expected) < TOLERANCE[dtype]
+
+
+def draw(logits, rows, sampling):
+    from palm_flash.kernels.sample import sample_and_embed
+
+    device, V = logits.device, len(logits)
+    settings = torch.tensor([sampling.temperature, sampling.top_k or V, sampling.top_p or 1.0], device=device)
+    tokens, embedding = torch.full((rows, 1), -1, device=device), torch.randn(V, 4, device=device)
+    x, counters = torch.empty(rows, 4, device=device), torch.zeros(2, rows, dtype=torch.int32, device=device)
+    seed = torch.tensor([2**40 + 7], device=device)
+    sample_and_embed(logits.repeat(rows, 1), settings, seed, tokens, counters[0], counters[1], embedding, 2.0, x)
+    assert torch.equal(x, 2 * embedding[tokens[:, 0]])
+    assert (counters == 1).all()
+    return tokens[:, 0]
+
+
+@pytest.mark.parametrize("V", [50, 20_001])
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0.8), Sampling(1.5, top_k=5), Sampling(top_p=0.7), Sampling(2.0, 9, 0.8)]
+)
+def test_sampled_frequencies_match_the_twin(device, kernel_dtype, sampling, V):
+    logits = torch.randn(V) - 10
+    logits[torch.randperm(V)[:12]] = torch.randn(12) + 3
+    for dtype in (torch.float32, kernel_dtype) if device.type == "cuda" else (kernel_dtype,):
+        rounded = logits.to(device, dtype)
+        tokens = draw(rounded, 20_000 if device.type == "cuda" else 30, sampling)
+        assert chi_square_excess(tokens, probabilities(rounded[None], sampling)[0]) < 4
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(1e-9), Sampling(top_k=1), Sampling(top_p=1e-9)])
+def test_the_sharpest_settings_are_greedy(device, kernel_dtype, sampling):
+    logits = torch.randn(20_001, device=device) * 30
+    assert (draw(logits, 2, sampling) == logits.argmax()).all()

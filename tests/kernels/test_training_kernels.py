@@ -1,0 +1,76 @@
+import copy
+
+import pytest
+import torch
+from support import TOLERANCE, relative_error, small_palm
+
+from palm_flash.layers import fused
+from palm_flash.layers.loss import softmax_rows
+
+SHAPE = {"dim": 128, "heads": 3, "dim_head": 32, "ff_mult": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "autocast"),
+    [({}, True), ({}, False), ({"qk_rmsnorm": True, "rotary_xpos_scale_base": 64, "z_loss": 0.01}, True)],
+)
+def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, autocast, monkeypatch):
+    palm = small_palm(**SHAPE, **options).to(device, torch.float32 if autocast else kernel_dtype)
+    exact = copy.deepcopy(palm).double()
+    palm.activation_checkpointing = not autocast
+    tokens = torch.randint(50, (3, 47 if device.type == "cpu" else 431), device=device)
+    calls, block = [], fused.block
+    monkeypatch.setattr(fused, "block", lambda *args: calls.append(1) or block(*args))
+    with torch.autocast(device.type, kernel_dtype, enabled=autocast):
+        loss = palm.summed_loss(tokens)[0]
+    expected = exact.summed_loss(tokens)[0]
+    assert len(calls) == 2
+    (loss + expected).backward()
+    assert relative_error(loss, expected) < TOLERANCE[kernel_dtype] / 10
+    for (name, weight), reference in zip(palm.named_parameters(), exact.parameters()):
+        assert weight.grad.dtype == weight.dtype
+        assert relative_error(weight.grad, reference.grad) < TOLERANCE[kernel_dtype], name
+
+
+def test_swiglu_dropout_is_even_and_the_backward_pass_drops_the_same(device, kernel_dtype):
+    from palm_flash.kernels.swiglu import project_swiglu, project_swiglu_backward
+
+    normed, d_out = torch.randn(2, 300, 128).to(device, kernel_dtype)
+    w_in, w_out = (torch.randn(shape).to(device, kernel_dtype) / 11 for shape in [(96 + 512, 128), (128, 32 + 256)])
+    seed = torch.tensor([12345], device=device)
+    proj, hidden = project_swiglu(normed, w_in, 256, 32, 0.25, seed)
+    d_proj, again = project_swiglu_backward(d_out, w_out, proj, 256, 0.25, seed)
+    kept = hidden[:, 32:] != 0
+    other = project_swiglu(normed, w_in, 256, 32, 0.25, seed + 1)[1][:, 32:] != 0
+    for together in (kept[1:] & kept[:-1], kept[:, 1:] & kept[:, :-1], kept & other):
+        assert together.float().mean().item() == pytest.approx(0.75**2, abs=0.01)
+
+    halves = (normed.double() @ w_in[96:].double().T).requires_grad_()
+    gated = halves[:, :256] * torch.nn.functional.silu(halves[:, 256:]) * kept / 0.75
+    gated.backward(d_out.double() @ w_out[:, 32:].double())
+    for value, reference in [(hidden[:, 32:], gated), (again[:, 32:], gated), (d_proj[:, 96:], halves.grad)]:
+        assert relative_error(value, reference) < TOLERANCE[kernel_dtype]
+
+
+def test_residual_dropout_drops_what_the_plain_block_drops(device, kernel_dtype, monkeypatch):
+    palm, tokens = small_palm(**SHAPE, residual_dropout=0.3).to(device, kernel_dtype), torch.randint(50, (2, 32))
+    gradients = []
+    for least in (1, 10**9):
+        monkeypatch.setattr(fused, "MIN_TOKENS", least)
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(palm.summed_loss(tokens.to(device))[0], palm.token_emb.weight)[0])
+    assert relative_error(*gradients) < TOLERANCE[kernel_dtype]
+
+
+@pytest.mark.parametrize("V", [50, 20_001])
+def test_the_softmax_kernel_matches_its_twin(device, kernel_dtype, V):
+    from palm_flash.kernels import softmax
+
+    logits, slopes = (torch.randn(5, V) * 4).to(device, kernel_dtype), torch.randn(5, device=device)
+    targets = torch.tensor([0, V - 1, -1, 7, 3], device=device)
+    for given in (None, slopes):
+        ours, theirs = logits.clone(), logits.double()
+        results = softmax.softmax_rows(ours, targets, given, 0.7, 0.01)
+        expected = softmax_rows(theirs, targets, None if given is None else given.double(), 0.7, 0.01)
+        assert relative_error(results, expected) < 1e-5
+        assert relative_error(ours, theirs) < TOLERANCE[kernel_dtype]
