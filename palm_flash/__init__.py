@@ -4,5 +4,6 @@ from palm_flash.attention import attend
 from palm_flash.layers.config import PRESETS, PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
+from palm_flash.tasks.rlhf import RLHFTrainer
 
-__all__ = ["PRESETS", "PaLM", "PaLMConfig", "RewardModel", "attend"]
+__all__ = ["PRESETS", "PaLM", "PaLMConfig", "RLHFTrainer", "RewardModel", "attend"]

@@ -18,6 +18,14 @@ from palm_flash.palm import PaLM
 SCOPE = "reward"
 
 
+def merge_default_scope(palm: PaLM) -> None:
+    """Leave `palm` behaving as it does, with no LoRA scopes: the default one is merged and the others are dropped."""
+    if palm.default_scope is not None:
+        palm.merge_finetune_params(palm.default_scope)
+    for scope in list(palm.finetune_modules):
+        palm.remove_finetune_params(scope)
+
+
 class RewardModel(Pretrained):
     """A scalar reward, or with `num_binned_output` of 2 or more a distribution over that many ratings.
 
@@ -47,10 +55,7 @@ class RewardModel(Pretrained):
             raise ValueError(f"bin_values has {len(self.bin_values)} values for num_binned_output={num_binned_output}")
 
         self.palm, self.tokenizer = copy.deepcopy(palm, {id(palm.tokenizer): palm.tokenizer}), palm.tokenizer
-        if palm.default_scope is not None:  # start from the model as it behaves
-            self.palm.merge_finetune_params(palm.default_scope)
-        for scope in list(self.palm.finetune_modules):
-            self.palm.remove_finetune_params(scope)
+        merge_default_scope(self.palm)
         self.palm.requires_grad_(not use_lora)
         if use_lora:
             self.palm.add_finetune_params(SCOPE, lora_r)
@@ -61,7 +66,7 @@ class RewardModel(Pretrained):
         self.response_embed = nn.Parameter(like.new_zeros(palm.config.dim))
         # A scalar head has no bias: in a comparison of two rewards it would cancel, and never get a gradient.
         outputs = num_binned_output if self.binned else 1
-        self.head = nn.Linear(palm.config.dim, outputs, bias=self.binned, device=like.device, dtype=like.dtype)
+        self.head = nn.Linear(palm.config.dim, outputs, bias=self.binned).to(like)
         # A scalar reward is reported as offset + scale x the head's output, so that ratings of any size can be learned.
         self.offset, self.scale = 0.0, 1.0
 

@@ -1,0 +1,95 @@
+"""The commands that learn from records, sft, reward, dpo, ppo and grpo, and score, which applies a reward model."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from palm_flash.cli.flags import parse, parse_run
+from palm_flash.cli.pretrain import print_summary
+from palm_flash.data.records import read_records
+from palm_flash.layers.config import MAX_SIZE, check_range
+from palm_flash.reward import RewardModel
+from palm_flash.tasks.accuracy import in_words
+from palm_flash.tasks.dpo import DPOConfig, dpo
+from palm_flash.tasks.examples import encode
+from palm_flash.tasks.grpo import GRPOConfig
+from palm_flash.tasks.loading import load_for_text
+from palm_flash.tasks.ppo import PPOConfig
+from palm_flash.tasks.reward import RewardConfig, agreement, likeliest, train_reward
+from palm_flash.tasks.rlhf import rlhf
+from palm_flash.tasks.sft import SFTConfig, sft
+from palm_flash.tasks.supervised import for_each
+from palm_flash.tasks.tuning import DEFAULT_LENGTH, LORA_LR_FACTOR, Config, say
+from palm_flash.training import precision
+from palm_flash.training.run_folder import trained_length
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """One JSON line for each record, with its reward. Where the records hold judgements, the accuracy follows."""
+
+    model: str
+    """A reward model's run folder or model folder."""
+    data: str
+    tokenizer: str | None = None
+    """For a model that was saved without one."""
+    seq_len: int | None = None
+    """Most tokens that are kept of a record. Unset: the length the model's run was trained at, else 1024."""
+    batch_size: int = 32
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_range(self, "seq_len", 2, MAX_SIZE, whole=True)
+        check_range(self, "batch_size", 1, whole=True)
+
+
+def run_sft(args: list[str]) -> None:
+    print_summary(sft(_config(SFTConfig(), args, "sft")))
+
+
+def run_reward(args: list[str]) -> None:
+    print_summary(train_reward(_config(RewardConfig(), args, "reward")))
+
+
+def run_dpo(args: list[str]) -> None:
+    print_summary(dpo(_config(DPOConfig(), args, "dpo")))
+
+
+def run_ppo(args: list[str]) -> None:
+    print_summary(rlhf(_config(PPOConfig(), args, "ppo")))
+
+
+def run_grpo(args: list[str]) -> None:
+    print_summary(rlhf(_config(GRPOConfig(), args, "grpo")))
+
+
+def run_score(args: list[str]) -> None:
+    flags = parse(Score, args, "score")
+    device, records = precision.pick_device(flags.device), read_records(flags.data)
+    if records[0].response is None:
+        raise ValueError(f"{records[0].where}: there is only a prompt; give 'text', 'response' or a pair to score")
+    model, tokenizer = load_for_text(RewardModel, flags.model, flags.tokenizer, device)
+    seq_len = flags.seq_len or trained_length(flags.model) or DEFAULT_LENGTH
+    examples = [encode(record, tokenizer, seq_len, predicted=False) for record in records]
+    with torch.no_grad(), precision.autocast(device, precision.pick_dtype("auto", device)):
+        predictions = for_each(examples, lambda batch: model.predict(**batch), flags.batch_size, device)
+
+    pairs = records[0].rejected is not None
+    columns: dict[str, Any] = {"where": [record.where for record in records]}
+    for name, side in zip(("chosen", "rejected") if pairs else ("reward",), predictions.unbind(dim=1)):
+        columns[name] = model.expected(side).tolist()
+    if model.binned and not pairs:
+        columns["rating"] = likeliest(model, predictions[:, 0]).tolist()
+    for values in zip(*columns.values()):
+        print(json.dumps(dict(zip(columns, values))))
+    say(f"{flags.data}: {len(records)} records, {sum(e.truncated for e in examples)} truncated to {seq_len} tokens")
+    if pairs or records[0].rating is not None:
+        say(in_words(agreement(model, predictions, examples)))
+
+
+def _config(default: Config, args: list[str], name: str) -> Config:
+    if "--lora" in args:
+        default = replace(default, train=replace(default.train, lr=default.train.lr * LORA_LR_FACTOR))
+    return parse_run(default, args, name)

@@ -1,0 +1,77 @@
+"""Direct preference optimisation (Rafailov et al. 2023).
+
+The policy is its own reward model: beta x log(policy / reference), summed over a response, takes the place of the
+reward in the Bradley-Terry loss.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from palm_flash.data.records import Record
+from palm_flash.layers.config import check_range
+from palm_flash.palm import PaLM
+from palm_flash.tasks.accuracy import in_words, pair_accuracy
+from palm_flash.tasks.policy import make_tunable, reference_logprobs, reference_of, response_logprobs
+from palm_flash.tasks.reward import bradley_terry
+from palm_flash.tasks.supervised import Supervised, SupervisedConfig
+from palm_flash.tasks.tuning import Dataset, load_dataset, open_model, say
+from palm_flash.training.config import TrainConfig
+from palm_flash.training.loop import Loop
+from palm_flash.training.task import Batch, Loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(SupervisedConfig):
+    """Tune a model to prefer the chosen side of each pair, with no reward model."""
+
+    beta: float = 0.1
+    """Higher keeps the model closer to what it started as."""
+    train: TrainConfig = TrainConfig(steps=500, lr=5e-5)  # noqa: RUF009 - it is frozen
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "beta", 1e-6)
+
+
+class DPO(Supervised):
+    model: PaLM
+
+    def __init__(self, palm: PaLM, data: Dataset, config: DPOConfig) -> None:
+        super().__init__(make_tunable(palm, config), data, config)
+        self.reference, self.beta = reference_of(palm), config.beta
+
+    def updates(self, step: int, progress: float) -> Iterator[list[Batch]]:
+        self.model.eval()  # dropout would be noise in the ratio
+        return super().updates(step, progress)
+
+    def rewards(self, batch: Batch) -> Tensor:
+        reference = reference_logprobs(self.reference, batch)
+        return self.beta * (response_logprobs(self.model, batch)[0] - reference).sum(dim=1)
+
+    def loss(self, batch: Batch) -> Loss:
+        return bradley_terry(self.rewards(batch), batch)
+
+    def evaluate(self) -> dict[str, Any]:
+        chosen, rejected = self.held_out(self.rewards).unbind(dim=1)
+        loss = -F.logsigmoid(chosen - rejected).mean().item()
+        return {"valid_loss": loss} | pair_accuracy(chosen - rejected, self.data.valid)
+
+
+def dpo(config: DPOConfig) -> dict[str, Any]:
+    """Run or resume DPO, and return the summary."""
+    palm, config = open_model(config)
+    data = load_dataset(config.data, palm, config, _pair)
+    summary = Loop(DPO(palm, data, config), config.train, asdict(config)).run()
+    if "valid_accuracy" in summary:
+        say(f"Held-out {in_words(summary)}.")
+    return summary
+
+
+def _pair(record: Record) -> Record:
+    if record.rejected is None:
+        raise ValueError(f"{record.where}: dpo learns from pairs; give 'chosen' and 'rejected'")
+    return record
