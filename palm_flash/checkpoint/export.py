@@ -55,12 +55,11 @@ def to_cohere(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     ours = {key: tensor.detach().cpu().float() for key, tensor in saved.tensors.items()}
     dim_head, scope, scale = config["dim_head"], config["default_scope"], config["embed_scale"]
     attn_width, ff_width = config["heads"] * dim_head, config["ff_mult"] * config["dim"]
+    parts = (attn_width, dim_head, dim_head, ff_width, ff_width)
 
     tensors = {"model.embed_tokens.weight": ours["token_emb.weight"] * scale, "model.norm.weight": ours["norm.weight"]}
     for i in range(config["depth"]):
-        q, k, v, up, gate = ours[f"layers.{i}.proj_in.weight"].split(
-            (attn_width, dim_head, dim_head, ff_width, ff_width)
-        )
+        q, k, v, up, gate = ours[f"layers.{i}.proj_in.weight"].split(parts)
         out, down = ours[f"layers.{i}.proj_out.weight"].split((attn_width, ff_width), dim=1)
         if scope is not None:
             loras = (f"finetune_modules.{scope}.{i}.{name}" for name in ("q", "k", "v", "out"))
@@ -70,8 +69,7 @@ def to_cohere(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
         layer = {"input_layernorm": ours[f"layers.{i}.norm.weight"]}
         layer |= {"self_attn.q_proj": q, "self_attn.k_proj": k, "self_attn.v_proj": v, "self_attn.o_proj": out}
         layer |= {"mlp.up_proj": up, "mlp.gate_proj": gate, "mlp.down_proj": down}
-        # safetensors refuses parts of one matrix, hence the copies.
-        tensors |= {f"model.layers.{i}.{name}.weight": weight.clone() for name, weight in layer.items()}
+        tensors |= {f"model.layers.{i}.{name}.weight": weight for name, weight in layer.items()}
     return {
         "architectures": ["CohereForCausalLM"],
         "model_type": "cohere",

@@ -45,7 +45,8 @@ def read_header(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     if _present(path).stat().st_size > MAX_HEADER_BYTES:
         raise ValueError(f"{path} is over {MAX_HEADER_BYTES >> 20} MiB, so palm-flash did not write it")
     try:
-        header = json.loads(path.read_bytes())
+        # PyTorch takes a huge float as a factor, but no integer beyond 64 bits.
+        header = json.loads(path.read_bytes(), parse_int=lambda text: int(text) if int(text) < 2**64 else float(text))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); restore it from a copy") from error
     if not isinstance(header, dict) or not isinstance(header.get("format_version"), int):

@@ -120,9 +120,8 @@ class Pretrained(nn.Module, ABC):
         """The model of these settings without memory for its weights, so that absurd sizes cost nothing."""
         try:
             flat = _flat(saved.config)
-            if isinstance(depth := flat["depth"], int) and depth * (1 + len(flat["finetune_scopes"])) > len(
-                saved.tensors
-            ):
+            depth, scopes = flat["depth"], flat["finetune_scopes"]
+            if isinstance(depth, int) and depth * (1 + len(scopes)) > len(saved.tensors):
                 raise ValueError("depth and finetune_scopes ask for more layers than there are tensors")
             with torch.device("meta"), _SkipInit():
                 return cls.from_settings(saved.config)
