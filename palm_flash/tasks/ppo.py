@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.tasks.policy import actions, response_logprobs
-from palm_flash.tasks.rollout import RolloutConfig, Rollouts, standardized
+from palm_flash.tasks.rollout import RolloutConfig, Rollouts, centred, standardized
 from palm_flash.tasks.scoring import Scorer
 from palm_flash.tasks.tuning import Dataset
 from palm_flash.training.task import Batch, Loss
@@ -55,7 +55,8 @@ class PPO(Rollouts):
         taken = actions(episode)
         last = taken & ~taken.roll(-1, dims=1)
         per_token = last * standardized(rewards, taken.any(dim=1))[:, None]
-        per_token = per_token - kl_weight * (episode["logprobs"] - episode["reference"])
+        # Centred, or the cheapest way to pay less would be to stop early.
+        per_token = per_token - kl_weight * centred(episode["logprobs"] - episode["reference"], taken).float()
         advantages = generalized_advantages(per_token, episode["values"], taken, self.config.gae_lambda)
         return {"advantages": standardized(advantages, taken), "returns": advantages + episode["values"]}
 

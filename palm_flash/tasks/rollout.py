@@ -205,12 +205,18 @@ class Rollouts(Task):
         return figures, list(zip(prompts, responses))
 
 
-def standardized(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and deviation 1 over the masked values of all processes. Equal values, and the others, give 0."""
+def centred(values: Tensor, mask: Tensor) -> Tensor:
+    """The masked values less their mean over all processes, and 0 elsewhere."""
     values = values if values.is_mps else values.double()  # so that equal values equal their mean
     total, count = world.total(torch.stack((values.where(mask, 0).sum(), mask.sum())))
-    centred = (values - total / count).where(mask, 0)
-    return (centred / (world.total(centred.square().sum()) / count).sqrt().clamp(min=1e-12)).float()
+    return (values - total / count).where(mask, 0)
+
+
+def standardized(values: Tensor, mask: Tensor) -> Tensor:
+    """`centred`, with deviation 1. Equal values give 0."""
+    values = centred(values, mask)
+    squares, count = world.total(torch.stack((values.square().sum(), mask.sum())))
+    return (values / (squares / count).sqrt().clamp(min=1e-12)).float()
 
 
 def _deal(batch: Batch, pieces: int) -> list[Batch]:
