@@ -42,7 +42,7 @@ COMMANDS = {
     "grpo": f"grpo {RL}",
     "hh": "reward --model {pretrained} --data {data}/hh-rlhf/helpful-base.jsonl.gz --valid-share 0.2",
 }
-GPU_RL = "--steps 80 --batch-size 128 --minibatches 2 --max-new-tokens 48 --kl-target 0.2 --eval-samples 512"
+GPU_RL = "--steps 60 --batch-size 256 --minibatches 2 --decay-share 0.5 --max-new-tokens 48 --kl-limit 0.29"
 TINY_RL = "--steps 2 --batch-size 8 --minibatches 2 --max-new-tokens 16 --eval-samples 32"
 SIZES = {
     "gpu": {
@@ -50,8 +50,8 @@ SIZES = {
         "--eval-every 700 --sample-tokens 0",
         "sft": "--steps 120 --batch-size 128 --lr 5e-4 --eval-every 120",
         "reward": "--steps 360 --batch-size 64 --lr 5e-4 --eval-every 60",
-        "ppo": f"{GPU_RL} --eval-every 80",
-        "grpo": f"{GPU_RL} --eval-every 80",
+        "ppo": f"{GPU_RL} --eval-samples 1024 --eval-every 60",
+        "grpo": f"{GPU_RL} --eval-samples 1024 --eval-every 60",
         "hh": "--steps 120 --eval-every 40",
     },
     "tiny": {

@@ -8,7 +8,7 @@ from torch import Tensor
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.tasks.policy import response_logprobs
-from palm_flash.tasks.rollout import MAX_LOG_RATIO, RolloutConfig, Rollouts
+from palm_flash.tasks.rollout import RolloutConfig, Rollouts
 from palm_flash.tasks.scoring import Scorer
 from palm_flash.tasks.tuning import Dataset
 from palm_flash.training.task import Batch, Loss
@@ -42,8 +42,9 @@ class GRPO(Rollouts):
     def loss(self, batch: Batch) -> Loss:
         logprobs, entropy, _ = response_logprobs(self.policy, batch, self.config.temperature)
         total, terms, metrics = self.clipped(batch, logprobs, entropy)
-        gap = (batch["reference"] - logprobs).clamp(max=MAX_LOG_RATIO)
-        divergence = gap.exp() - gap - 1  # an estimate of the KL that is never negative, and 0 at padding
+        # On the policy's own samples this has the gradient of KL(policy, reference). The paper's estimate has that of
+        # KL(reference, policy), which resists giving up anything that the reference would write.
+        divergence = (logprobs - batch["reference"]) ** 2 / 2
         return Loss(total + (batch["kl_weight"] * divergence).sum(), terms, metrics)
 
 

@@ -48,8 +48,8 @@ class RolloutConfig(TuneConfig):
     """A token stops counting once its probability has moved by this share within the episode."""
     kl_weight: float = 0.05
     """The price of one nat of divergence from the reference, in standard deviations of the reward."""
-    kl_target: float | None = None
-    """In nats a token. Above it, kl_weight is multiplied by (KL / kl_target)^4."""
+    kl_limit: float | None = None
+    """A soft limit in nats a token: (KL / kl_limit)^8 is added to kl_weight."""
     eval_samples: int = 256
     """Responses to held-out prompts in each evaluation."""
     train: TrainConfig = TrainConfig(steps=100, lr=1e-4, warmup_steps=2, decay_share=0.0, log_every=5)  # noqa: RUF009
@@ -57,7 +57,7 @@ class RolloutConfig(TuneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, "max_new_tokens minibatches epochs eval_samples", 1, MAX_SIZE, whole=True)
-        check_range(self, "temperature kl_target clip_ratio", 1e-6)
+        check_range(self, "temperature kl_limit clip_ratio", 1e-6)
         check_range(self, "kl_weight", 0)
         if self.rollouts < 2:
             raise ValueError("an episode compares its responses, so it needs two; raise batch_size or minibatches")
@@ -109,9 +109,10 @@ class Rollouts(Task):
         reward, kl, tokens = world.total(sums).tolist()
         self.tokens += int(tokens)
         self.history.append({"reward": reward / config.rollouts, "kl": kl / tokens, "length": tokens / config.rollouts})
-        excess = max(kl / tokens / config.kl_target, 1.0) if config.kl_target else 1.0
+        # The weight follows from this episode alone, so there is no controller for a resume to restore.
+        nearness = min(max(kl / tokens / config.kl_limit, 0.0), 2.0) if config.kl_limit else 0.0
         rewards = torch.cat((rewards, rewards.new_zeros(len(episode["tokens"]) - len(rows))))
-        batches = _deal(episode | self.advantages(episode, rewards, config.kl_weight * excess**4), pieces)
+        batches = _deal(episode | self.advantages(episode, rewards, config.kl_weight + nearness**8), pieces)
         for _ in range(config.epochs):
             for start in range(0, pieces, parts):
                 yield batches[start : start + parts]
