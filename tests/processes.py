@@ -22,18 +22,19 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "palm_flash", *([] if torch.cuda.is_available() else ["torch._dynamo"])])
 
 
-def run_ranks(function, ranks, *args, timeout=120):
+def run_ranks(function, ranks, *args, timeout=120, backend="gloo"):
     """What `function(*args)` returns on each rank. It must stand at the top level of its file.
 
     Arguments and results are pickled, so they cannot be of a class that a test file defines.
     If a rank fails, or `timeout` seconds pass, all are stopped and the test fails with their tracebacks.
+    `backend="nccl"` needs a GPU for each rank.
     """
     # pytest's test modules cannot be imported by name, so a rank loads the function from its file.
     target = function.__code__.co_filename, function.__name__
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         torch.save(args, folder / "args")
-        shared = ranks, target, folder, dict(os.environ), timeout
+        shared = ranks, target, folder, dict(os.environ), timeout, backend
         processes = [CONTEXT.Process(target=_rank, args=(rank, *shared)) for rank in range(ranks)]
         try:
             for process in processes:
@@ -52,16 +53,16 @@ def run_ranks(function, ranks, *args, timeout=120):
         return [torch.load(folder / f"result-{rank}", weights_only=False) for rank in range(ranks)]
 
 
-def _rank(rank, ranks, target, folder, environment, timeout):
+def _rank(rank, ranks, target, folder, environment, timeout, backend):
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
         function = runpy.run_path(target[0])[target[1]]
         store = dist.FileStore(str(folder / "store"), ranks)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=timeout))
         torch.save(function(*torch.load(folder / "args", weights_only=False)), folder / f"result-{rank}")
         # A rank that left early would close connections that the others still read.
         store.set(f"done-{rank}", "")
