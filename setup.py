@@ -14,6 +14,6 @@ setup(
     extras_require={
         **EXTRAS,
         "flash-attn": ["flash-attn>=2.6,<3"],  # compiles against CUDA, so `dev` leaves it out
-        "dev": [*sum(EXTRAS.values(), []), *TEST, "ruff", "mypy", "import-linter"],
+        "dev": [*(package for extra in EXTRAS.values() for package in extra), *TEST, "ruff", "mypy", "import-linter"],
     },
 )

@@ -7,6 +7,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from beartype import beartype
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from palm_flash.attention import attend
 from palm_flash.checkpoint.pretrained import Pretrained
@@ -35,6 +36,7 @@ class PaLM(Scoped, Generating, Pretrained):
     """`PaLM(num_tokens=20000, dim=512, depth=12)`. The other options are the fields of `PaLMConfig`."""
 
     kind = "palm"
+    _no_split_modules = ("ParallelBlock",)  # what Accelerate keeps on one device, and wraps for FSDP
     activation_checkpointing = False  # keep each block's input alone, and run the block again in the backward pass
     fixed_shapes = False  # a promise that batches come in few shapes, which lets attention use cuDNN
 
@@ -150,13 +152,18 @@ class PaLM(Scoped, Generating, Pretrained):
         )
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
         for i, (block, adapter) in enumerate(zip(self.layers, self.adapters(finetune_scope, disable_lora))):
-            run: Callable[..., Tensor] = partial(checkpoint, block, use_reentrant=False) if recompute else block
+            run: Callable[..., Tensor] = partial(_recomputed, block) if recompute else block
             x = run(x, rotary, attention if cache is None else cache.behind(attention, i), adapter)
         x = fused.norm(self.norm, x, config)
         return x if order is None else reorder(x, order.argsort(dim=1))
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def head_weight(self) -> Tensor:
+        """The embedding matrix (V, C). An offloaded one shows as meta, and is loaded only while its layer is called."""
         weight = self.token_emb.weight
+        return self.token_emb(torch.arange(len(weight))) if weight.is_meta else weight
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        weight = self.head_weight()
         return nn.functional.linear(hidden.to(compute_dtype(weight, hidden.device)), weight.to(hidden.device))
 
     def next_logits(self, tokens: Tensor, mask: Tensor | None, cache: KVCache, **lora: Any) -> Tensor:
@@ -167,7 +174,7 @@ class PaLM(Scoped, Generating, Pretrained):
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """Each target's log-probability and each position's entropy; 0 where the target is negative."""
-        return token_logprobs(hidden, self.token_emb.weight, targets, temperature)
+        return token_logprobs(hidden, self.head_weight(), targets, temperature)
 
     def summed_loss(self, tokens: Tensor, mask: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
         """The next-token loss summed over real tokens, and how many they are."""
@@ -185,7 +192,7 @@ class PaLM(Scoped, Generating, Pretrained):
         counts = counts if mask is None else counts & mask[:, 1:]
         hidden = self.hidden_states(tokens[:, :-1], None if mask is None else mask[:, 1:], **options)
         targets = tokens[:, 1:].where(counts, -1).to(hidden.device)
-        return summed_cross_entropy(hidden, self.token_emb.weight, targets, self.config.z_loss), counts.sum()
+        return summed_cross_entropy(hidden, self.head_weight(), targets, self.config.z_loss), counts.sum()
 
     def checked(self, tokens: Tensor, mask: Tensor | None, for_loss: bool = False) -> tuple[Tensor, Tensor | None]:
         """Valid tokens and their mask. Negative ids are padding in a non-causal model; so is a loss's ignore index."""
@@ -210,3 +217,9 @@ class PaLM(Scoped, Generating, Pretrained):
         palm.default_scope = default_scope
         palm.adapters()  # raises if that scope is not there
         return palm
+
+
+def _recomputed(block: nn.Module, *inputs: Any) -> Tensor:
+    # Accelerate unloads an offloaded weight when its layer returns, which a recomputation that stops early never does.
+    with set_checkpoint_early_stop(False) if hasattr(block.proj_out, "_hf_hook") else nullcontext():
+        return checkpoint(block, *inputs, use_reentrant=False)

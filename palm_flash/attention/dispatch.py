@@ -36,6 +36,7 @@ def attend(
     dtype = common_dtype(q, k, v)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if mask is not None:  # whatever a padded position holds, NaN included, has no effect
+        mask = mask.to(k.device)  # blocks may be spread over several devices
         k, v = k.where(mask[:, None, :, None], 0), v.where(mask[:, None, :, None], 0)
     T, S = q.shape[2], k.shape[2]
     if backend == "reference" or q.numel() == 0 or S == 0:

@@ -47,6 +47,11 @@ class Pretrained(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder. It may replace an earlier one, but never a run or another library's model."""
         folder = Path(folder).expanduser()
+        if any(weight.is_meta or not weight.numel() for weight in self.parameters()):
+            raise ValueError(
+                "some weights are offloaded or partitioned; save after "
+                "accelerate.hooks.remove_hook_from_submodules(model), or inside deepspeed.zero.GatheredParameters"
+            )
         check_replaceable(folder, self.tokenizer)
         with replacing(folder) as staging:
             write_model(staging, self.saved())

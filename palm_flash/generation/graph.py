@@ -110,7 +110,15 @@ class Decoder:
         for layer, store in zip(weights.layers, self.store):
             self._project_normed(layer.gain, layer.proj_in, self.proj)
             attend_and_gate(
-                self.proj, self.hidden, store, self.lengths, self.rotary, layer.qk_gain, QK_NORM_EPS, *self.scratch
+                self.proj,
+                self.hidden,
+                store,
+                self.lengths,
+                self.rotary,
+                layer.qk_gain,
+                QK_NORM_EPS,
+                *self.scratch,
+                layer.proj_out,
             )
             if len(self.x) == 1:
                 project_onto(self.hidden, layer.proj_out, self.x)

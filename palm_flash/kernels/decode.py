@@ -10,11 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from palm_flash.kernels.gemv import early_launch, wait_for_inputs
 from palm_flash.kernels.rotary import turn_factors
 
-GATED = 1024  # feed-forward columns for each program
-SPLIT = (256, 128, 4)
+SPLIT = (256, 128, 4, 2, 4096, 0)
 
 
 @triton.jit
@@ -39,15 +37,21 @@ def _turned(
 @triton.jit
 def _between(
     proj: tl.tensor, hidden: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table: tl.tensor,
-    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, capacity: int,
+    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, upcoming: tl.tensor, capacity: int,
     H: tl.constexpr, D: tl.constexpr, F: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, HEADS: tl.constexpr,
-    SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
+    SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr, FETCH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     proj += row * ((H + 2) * D + 2 * F)
     hidden += row * (H * D + F)
-    wait_for_inputs(EARLY)
-    if split >= SPLITS:
+    if split >= SPLITS + (F + GATED - 1) // GATED:
+        if FETCH > 0:
+            piece = ((tl.num_programs(1) - 1 - split) * tl.num_programs(0) + row) * 128 + tl.arange(0, 128)
+            tl.inline_asm_elementwise(
+                "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;", "=r,l,r",
+                [upcoming.to(tl.int64) + piece * FETCH, tl.full((128,), FETCH, tl.int32)], tl.int32, False, 1,
+            )  # fmt: skip
+    elif split >= SPLITS:
         columns = (split - SPLITS) * GATED + tl.arange(0, GATED)
         value = tl.load(proj + (H + 2) * D + columns, columns < F).to(tl.float32)
         gate = tl.load(proj + (H + 2) * D + F + columns, columns < F).to(tl.float32)
@@ -121,13 +125,18 @@ def attend_and_gate(
     eps: float,
     parts: Tensor,
     arrivals: Tensor,
+    upcoming: Tensor,
 ) -> None:
     """Fill `hidden` from `proj`, and append each row's key and value to `store` (2, B, capacity, D) at its length."""
     (_, B, capacity, D), (_, splits, H, _) = store.shape, parts.shape
     F = hidden.shape[1] - H * D
     keys = min(SPLIT[1], (32768 if store.itemsize == 2 else 8192) // (D * store.itemsize))
-    _between[(B, splits + triton.cdiv(F, GATED))](
-        proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, capacity,
-        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, max(keys, 16), GATED,
-        num_warps=SPLIT[2], num_stages=2, **early_launch(proj.device),
+    gated = min(SPLIT[4] if B > 8 else 1024, triton.next_power_of_2(F))
+    fetchers = max(64 // B, 1) if proj.is_cuda and torch.cuda.get_device_capability(proj.device) >= (9, 0) else 0
+    fetch = min(upcoming.nbytes, SPLIT[5]) // (B * fetchers * 128) // 128 * 128 if fetchers else 0
+    _between[(B, splits + triton.cdiv(F, gated) + (fetchers if fetch else 0))](
+        proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, upcoming,
+        capacity,
+        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, max(keys, 16), gated, fetch,
+        num_warps=SPLIT[2], num_stages=SPLIT[3],
     )  # fmt: skip

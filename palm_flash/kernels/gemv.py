@@ -1,12 +1,10 @@
 """A matrix times one vector, with the norm before it or the residual after it. Twins: `LayerNorm` and `nn.Linear`.
 
-At batch 1 a decode step does little but read every weight once. On Hopper each kernel of the step may start while
-the one before it still runs (programmatic dependent launch), and fetches its first weights while it waits.
+At batch 1 a decode step does little but read every weight once. So each program asks for its weights before
+anything else, and for the next ones before it uses those.
 """
 
-import functools
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,43 +14,19 @@ from palm_flash.kernels.norm import standardize
 TILE = (8192, 4)  # weights a program holds at a time; warps
 
 
-@functools.cache
-def early_launch(device: torch.device) -> dict[str, bool]:
-    """Launch options for a kernel that calls `wait_for_inputs`."""
-    supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return {"EARLY": True, "launch_pdl": True} if supported and hasattr(tl.extra.cuda, "gdc_wait") else {"EARLY": False}
-
-
-if hasattr(tl.extra.cuda, "gdc_wait"):
-
-    @triton.jit
-    def wait_for_inputs(EARLY: tl.constexpr) -> None:
-        """Wait for the kernel before this one, and let the next one start. Until here, read nothing but weights."""
-        if EARLY:
-            tl.extra.cuda.gdc_wait()
-            tl.extra.cuda.gdc_launch_dependents()
-else:
-
-    @triton.jit
-    def wait_for_inputs(EARLY: tl.constexpr) -> None:
-        return
-
-
 @triton.jit
 def _gemv(
     x: tl.tensor, gain: tl.tensor, weight: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr,
-    EPS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    EPS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     weight += tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K + inner
     tile = tl.load(weight, inner < K, 0.0, eviction_policy="evict_first")
     if NORM:
         g = tl.load(gain + inner, inner < K, 0.0).to(tl.float32)
-        wait_for_inputs(EARLY)
         unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS)
         total = tl.sum(tile.to(tl.float32) * (unit * g), 1)
     else:
-        wait_for_inputs(EARLY)
         residual = tl.load(out + rows, rows < N).to(tl.float32)
         products = tl.zeros((ROWS, DEPTH), tl.float32)
         for start in range(0, K, DEPTH):
@@ -68,9 +42,7 @@ def _launch(
 ) -> None:
     N, K = weight.shape
     warps = min(max(TILE[1], rows * depth // 2048), 16)
-    _gemv[(triton.cdiv(N, rows),)](
-        x, gain, weight, out, N, K, eps, norm, rows, depth, num_warps=warps, **early_launch(x.device)
-    )
+    _gemv[(triton.cdiv(N, rows),)](x, gain, weight, out, N, K, eps, norm, rows, depth, num_warps=warps)
 
 
 def project_normed(x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float) -> None:

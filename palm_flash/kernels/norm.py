@@ -1,4 +1,4 @@
-"""LayerNorm. The backward pass recomputes the output and adds the residual gradient. Twin: `layers.norm.LayerNorm`."""
+"""LayerNorm, whose backward pass also adds the gradient of the residual. Twin: `layers.norm.LayerNorm`."""
 
 import torch
 import triton
@@ -48,8 +48,7 @@ def _backward(
         d *= g
         total += factor * (d - (tl.sum(d, 1)[:, None] + unit * tl.sum(d * unit, 1)[:, None]) / C)
         tl.store(d_x + at, total, inside)
-        tl.store(d_out + at, unit * g, inside)
-    tl.store(d_gains + tl.program_id(0) * C + columns, tl.sum(d_gain, 0)[None, :], columns < C)
+    tl.atomic_add(d_gains + columns, tl.sum(d_gain, 0)[None, :], columns < C, sem="relaxed")
 
 
 def _tile(N: int, C: int) -> tuple[int, int, int]:
@@ -71,12 +70,12 @@ def norm(x: Tensor, gain: Tensor, eps: float, copy: Tensor | None = None) -> Ten
 def norm_backward(
     d_out: Tensor, d_residual: Tensor | None, x: Tensor, gain: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x, with `d_residual` added, and of the gain. `d_out` is overwritten with the norm's output."""
+    """The gradients of x, with `d_residual` added, and of the gain."""
     (N, C), d_x = x.shape, torch.empty_like(x)
     rows, block, warps = _tile(N, C)
-    d_gains = x.new_empty((min(triton.cdiv(N, rows), 512), C), dtype=torch.float32)
-    _backward[(len(d_gains),)](
-        d_out, x if d_residual is None else d_residual, x, gain, d_x, d_gains, N,
+    d_gain = x.new_zeros(C, dtype=torch.float32)
+    _backward[(min(triton.cdiv(N, rows), 512),)](
+        d_out.contiguous(), x if d_residual is None else d_residual.contiguous(), x, gain, d_x, d_gain, N,
         C, eps, rows, block, d_residual is not None, num_warps=warps,
     )  # fmt: skip
-    return d_x, d_gains.sum(dim=0)
+    return d_x, d_gain

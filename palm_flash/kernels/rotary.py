@@ -24,7 +24,8 @@ def turn_factors(
 
 @triton.jit(do_not_specialize=["N", "T"])
 def _forward(
-    proj: tl.tensor, table: tl.tensor, gain: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, N: int, T: int,
+    proj: tl.tensor, table: tl.tensor, gain: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
+    unnormed: tl.tensor, N: int, T: int,
     WIDTH: tl.constexpr, H: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0) % (H + 2)
@@ -34,6 +35,8 @@ def _forward(
     a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + D // 2, inside, 0.0).to(tl.float32)
     if head <= H:
         if NORM:
+            tl.store(unnormed + (rows * (H + 1) + head) * D + half, a, inside)
+            tl.store(unnormed + (rows * (H + 1) + head) * D + D // 2 + half, b, inside)
             factor = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + EPS)[:, None]
             a *= factor * tl.load(gain + head // H * D + half)
             b *= factor * tl.load(gain + head // H * D + D // 2 + half)
@@ -52,7 +55,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["N", "T"])
 def _backward(
-    d_q: tl.tensor, d_k: tl.tensor, d_v: tl.tensor, proj: tl.tensor, table: tl.tensor, gain: tl.tensor,
+    d_q: tl.tensor, d_k: tl.tensor, d_v: tl.tensor, unnormed: tl.tensor, table: tl.tensor, gain: tl.tensor,
     d_proj: tl.tensor, d_gains: tl.tensor, N: int, T: int,
     WIDTH: tl.constexpr, H: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -73,10 +76,8 @@ def _backward(
         cos, sin = turn_factors(table + tokens % T * (3 * D // 2) + half, inside, head == H, D)
         da, db = da * cos + db * sin, db * cos - da * sin
         if NORM:
-            a, b = (
-                tl.load(proj + at, inside, 0.0).to(tl.float32),
-                tl.load(proj + at + D // 2, inside, 0.0).to(tl.float32),
-            )
+            source = unnormed + (rows * (H + 1) + head) * D + half
+            a, b = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + D // 2, inside, 0.0).to(tl.float32)
             factor = tl.rsqrt(tl.sum(a * a + b * b, 1) / D + EPS)[:, None]
             a, b = a * factor, b * factor
             tl.store(d_gains + tl.program_id(0) * D + half, tl.sum(da * a, 0)[None, :])
@@ -89,24 +90,34 @@ def _backward(
     tl.store(d_proj + at + D // 2, db, inside)
 
 
-def split_qkv(proj: Tensor, table: Tensor, gain: Tensor | None, H: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """q (B, T, H, D), k and v (B, T, 1, D) from a projection (B x T, width) and a rotary table (T, 3, D/2)."""
+def split_qkv(proj: Tensor, table: Tensor, gain: Tensor | None, H: int, eps: float) -> tuple[Tensor, ...]:
+    """q (B, T, H, D), k and v (B, T, 1, D) from a projection (B x T, width) and a rotary table (T, 3, D/2).
+
+    The fourth result holds q and k as they were before QK norm, for its backward pass.
+    """
     (N, width), T, D = proj.shape, len(table), 2 * table.shape[2]
-    q, k, v = (proj.new_empty(N // T, T, heads, D) for heads in (H, 1, 1))
+    q, k, v, unnormed = (proj.new_empty(N // T, T, heads, D) for heads in (H, 1, 1, 0 if gain is None else H + 1))
     _forward[(triton.cdiv(N, ROWS) * (H + 2),)](
-        proj, table, table if gain is None else gain, q, k, v, N, T, width, H, D, eps, gain is not None, ROWS
+        proj, table, table if gain is None else gain, q, k, v, unnormed, N, T, width, H, D, eps, gain is not None, ROWS
     )
-    return q, k, v
+    return q, k, v, unnormed
 
 
 def split_qkv_backward(
-    d_q: Tensor, d_k: Tensor, d_v: Tensor, proj: Tensor, table: Tensor, gain: Tensor | None, eps: float, d_proj: Tensor
+    d_q: Tensor,
+    d_k: Tensor,
+    d_v: Tensor,
+    unnormed: Tensor,
+    table: Tensor,
+    gain: Tensor | None,
+    eps: float,
+    d_proj: Tensor,
 ) -> Tensor | None:
     """Write the gradient into the first columns of `d_proj`, and return the gain's."""
-    (N, width), (_, T, H, D) = proj.shape, d_q.shape
-    d_gains = proj.new_empty((triton.cdiv(N, ROWS), H + 2, D), dtype=torch.float32)
+    (N, width), (_, T, H, D) = d_proj.shape, d_q.shape
+    d_gains = d_proj.new_empty((triton.cdiv(N, ROWS), H + 2, D), dtype=torch.float32)
     _backward[(len(d_gains) * (H + 2),)](
-        d_q.contiguous(), d_k.contiguous(), d_v.contiguous(), proj, table, table if gain is None else gain,
+        d_q.contiguous(), d_k.contiguous(), d_v.contiguous(), unnormed, table, table if gain is None else gain,
         d_proj, d_gains, N, T, width, H, D, eps, gain is not None, ROWS,
     )  # fmt: skip
     if gain is None:

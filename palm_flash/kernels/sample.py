@@ -8,8 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from palm_flash.kernels.gemv import early_launch, wait_for_inputs
-
 
 @triton.jit
 def _scores(logits: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
@@ -69,11 +67,10 @@ def _draw(weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr) -> tl.tens
 def _sample(
     logits: tl.tensor, settings: tl.tensor, seed: tl.tensor, tokens: tl.tensor, produced: tl.tensor, lengths: tl.tensor,
     embedding: tl.tensor, x: tl.tensor, capacity: int, embed_scale: float,
-    V: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr, DEEP: tl.constexpr, WIDE: tl.constexpr, EARLY: tl.constexpr,
+    V: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr, DEEP: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * V
-    wait_for_inputs(EARLY)
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     step, length = tl.load(produced + row), tl.load(lengths + row)
     first, second, _, _ = tl.rand4x(tl.load(seed), row * 16777216 + step)
@@ -126,5 +123,5 @@ def sample_and_embed(
     _sample[(B,)](
         logits, settings, seed, tokens, produced, lengths, embedding, x, tokens.shape[1], float(embed_scale),
         V, C, block, triton.next_power_of_2(triton.cdiv(V, block)), triton.next_power_of_2(C),
-        num_warps=max(block // 512, 1), **early_launch(logits.device),
+        num_warps=max(block // 512, 1),
     )  # fmt: skip

@@ -1,8 +1,7 @@
 """The parallel block on Triton kernels. It computes what `block.py` does; read that first.
 
-Two autograd functions stand on either side of attention. Each of the large activations is written once, and their
-gradients meet in one buffer with no concatenation. Of a block's activations only the input, the projection and
-attention's own are kept: the backward kernels recompute the norm's output and the hidden layer as they pass.
+Between the two matrix products everything happens in one buffer, the projection, and in the backward pass in one
+more, its gradient. Nothing is concatenated or transposed, and the residual is added by the second product itself.
 """
 
 from collections.abc import Callable
@@ -21,9 +20,10 @@ MIN_TOKENS = 1024  # on fewer, launches cost more than memory traffic, and a sho
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether reading a layer's weight is as good as calling it. Not so for fp8, offloaded, sharded or hooked ones."""
+    """Whether reading a layer's weight is as good as calling it. Not so for offloaded, sharded or hooked ones."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or "forward" in vars(module)
-    return type(module) in (nn.Linear, nn.Embedding, LayerNorm) and not hooked and type(module.weight) is nn.Parameter
+    known = type(module) in (nn.Linear, nn.Embedding, LayerNorm) or getattr(module, "trains_in_fp8", False)
+    return known and not hooked and type(module.weight) is nn.Parameter
 
 
 def covers(config: PaLMConfig, dtype: torch.dtype) -> bool:
@@ -49,126 +49,111 @@ def block(layer: Any, x: Tensor, rotary: Tensor, attention: Callable[[Tensor, Te
     config: PaLMConfig = layer.config
     dropout, residual_dropout = (config.ff_dropout, config.residual_dropout) if layer.training else (0.0, 0.0)
     seed = torch.randint(2**31, (1,), device=x.device) if dropout else rotary
-    weights = layer.norm.weight, layer.proj_in.weight, layer.qk_gain
-    rows = x.flatten(0, 1).contiguous()
-    residual, q, k, v, proj, hidden = _Open.apply(rows, *weights, rotary, seed, config, dropout)
+    in_place = not residual_dropout and not _in_fp8(layer.proj_out)
+
+    normed, residual = _Norm.apply(x.flatten(0, 1).contiguous(), layer.norm.weight, in_place)
+    q, k, v, proj = _Split.apply(_linear(layer.proj_in, normed), layer.qk_gain, rotary, config.heads)
     attended = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-    attended = attended.reshape(len(rows), -1).contiguous()
-    closing = attended, proj, hidden, layer.proj_out.weight, seed, dropout
-    if residual_dropout:
-        return (residual + F.dropout(_Close.apply(None, *closing), residual_dropout)).view_as(x)
-    return _Close.apply(residual, *closing).view_as(x)
+    hidden = _Gate.apply(proj, attended.reshape(len(proj), -1).contiguous(), config.ff_width, dropout, seed)
+    if in_place:
+        return _Linear.apply(residual, hidden, layer.proj_out.weight).view_as(x)
+    return (residual + F.dropout(_linear(layer.proj_out, hidden), residual_dropout)).view_as(x)
 
 
 def norm(layer: LayerNorm, x: Tensor, config: PaLMConfig) -> Tensor:
     """`layer(x)`, on the kernel where it applies."""
     if not (_takes(x, config) and is_plain(layer)):
         return layer(x)
-    return _Norm.apply(x.flatten(0, 1).contiguous(), layer.weight).view_as(x)
+    return _Norm.apply(x.flatten(0, 1).contiguous(), layer.weight, False)[0].view_as(x)
 
 
-def _weight_gradient(d_out: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    return d_out.T @ inputs if dtype == inputs.dtype else kernels.wide_product(d_out.T, inputs)
+def _in_fp8(layer: nn.Module) -> bool:
+    return getattr(layer, "trains_in_fp8", False) and torch.is_grad_enabled()
 
 
-def _place(attended: Tensor, hidden: Tensor) -> None:
-    # A strided copy moves one element a thread, so wider elements make it several times faster.
-    hidden[:, : attended.shape[1]].view(torch.int64).copy_(attended.view(torch.int64))
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return layer(x) if _in_fp8(layer) else _Linear.apply(None, x, layer.weight)
 
 
-class _Open(torch.autograd.Function):
-    """x -> a copy of x, q, k, v, the projection, and the hidden layer with its gated columns filled."""
+class _Norm(torch.autograd.Function):
+    """x -> LayerNorm(x), and x or a copy of it. The two gradients of x then meet inside the kernel."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        gain: Tensor,
-        weight: Tensor,
-        qk_gain: Tensor | None,
-        rotary: Tensor,
-        seed: Tensor,
-        config: PaLMConfig,
-        dropout: float,
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, copy: bool) -> tuple[Tensor, Tensor]:
         from palm_flash.kernels.norm import norm
-        from palm_flash.kernels.rotary import split_qkv
-        from palm_flash.kernels.swiglu import project_swiglu
 
-        residual, w_in = torch.empty_like(x), weight.to(x.dtype).contiguous()
-        normed = norm(x, gain, LAYER_NORM_EPS, copy=residual)
-        proj, hidden = project_swiglu(normed, w_in, config.ff_width, config.attn_width, dropout, seed)
-        ctx.save_for_backward(x, gain, w_in, qk_gain, rotary, proj)
-        ctx.weight_dtype = weight.dtype
-        ctx.mark_non_differentiable(hidden)
+        ctx.save_for_backward(x, gain)
         ctx.set_materialize_grads(False)
-        return residual, *split_qkv(proj, rotary, qk_gain, config.heads, QK_NORM_EPS), proj, hidden
+        residual = torch.empty_like(x) if copy else None
+        return norm(x, gain, LAYER_NORM_EPS, residual), x if residual is None else residual
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_residual: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_normed: Tensor, d_residual: Tensor | None) -> tuple[Tensor | None, ...]:
         from palm_flash.kernels.norm import norm_backward
-        from palm_flash.kernels.rotary import split_qkv_backward
 
-        x, gain, w_in, qk_gain, rotary, proj = ctx.saved_tensors
-        d_q, d_k, d_v, d_proj, _ = gradients  # `_Close` left the q, k and v columns of d_proj for this to fill
-        d_qk_gain = split_qkv_backward(d_q, d_k, d_v, proj, rotary, qk_gain, QK_NORM_EPS, d_proj)
-        normed = d_proj @ w_in  # its gradient, until the next line
-        d_x, d_gain = norm_backward(normed, d_residual.contiguous(), x, gain, LAYER_NORM_EPS)
-        d_weight = _weight_gradient(d_proj, normed, ctx.weight_dtype) if ctx.needs_input_grad[2] else None
-        return d_x, d_gain, d_weight, d_qk_gain, None, None, None, None
+        x, gain = ctx.saved_tensors
+        return *norm_backward(d_normed, d_residual, x, gain, LAYER_NORM_EPS), None
 
 
-class _Close(torch.autograd.Function):
-    """Complete the hidden layer with attention's output, and add its output projection to `residual` in place."""
+class _Linear(torch.autograd.Function):
+    """x @ weight.T, added in place to `total` if given. An fp32 weight gets its gradient in fp32, with no cast."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        residual: Tensor | None,
-        attended: Tensor,
-        proj: Tensor,
-        hidden: Tensor,
-        weight: Tensor,
-        seed: Tensor,
-        dropout: float,
-    ) -> Tensor:
-        w_out = weight.to(hidden.dtype).contiguous()
-        ctx.save_for_backward(attended, proj, w_out, seed)
-        ctx.weight_dtype, ctx.dropout = weight.dtype, dropout
-        _place(attended, hidden)
-        if residual is None:
-            return hidden @ w_out.T
-        ctx.mark_dirty(residual)
-        return residual.addmm_(hidden, w_out.T)
+    def forward(ctx: Any, total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.is_master, weight = weight.dtype != x.dtype, weight.to(x.dtype)
+        ctx.save_for_backward(x, weight)
+        if total is None:
+            return x @ weight.T
+        ctx.mark_dirty(total)
+        return total.addmm_(x, weight.T)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        from palm_flash.kernels.swiglu import project_swiglu_backward
-
-        attended, proj, w_out, seed = ctx.saved_tensors
-        d_out, HD = d_out.contiguous(), attended.shape[1]
-        d_proj, hidden = project_swiglu_backward(d_out, w_out, proj, w_out.shape[1] - HD, ctx.dropout, seed)
+        x, weight = ctx.saved_tensors
         d_weight = None
-        if ctx.needs_input_grad[4]:
-            _place(attended, hidden)
-            d_weight = _weight_gradient(d_out, hidden, ctx.weight_dtype)
-        return d_out if ctx.needs_input_grad[0] else None, d_out @ w_out[:, :HD], d_proj, None, d_weight, None, None
+        if ctx.needs_input_grad[2]:
+            d_weight = kernels.wide_product(d_out.T, x) if ctx.is_master else d_out.T @ x
+        return d_out if ctx.needs_input_grad[0] else None, d_out @ weight, d_weight
 
 
-class _Norm(torch.autograd.Function):
+class _Split(torch.autograd.Function):
+    """The projection -> q, k and v after QK norm and rotary, and the projection itself, for `_Gate`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        from palm_flash.kernels.norm import norm
+    def forward(ctx: Any, proj: Tensor, qk_gain: Tensor | None, rotary: Tensor, heads: int) -> tuple[Tensor, ...]:
+        from palm_flash.kernels.rotary import split_qkv
 
-        ctx.save_for_backward(x, gain)
-        return norm(x, gain, LAYER_NORM_EPS)
+        q, k, v, unnormed = split_qkv(proj, rotary, qk_gain, heads, QK_NORM_EPS)
+        ctx.save_for_backward(unnormed, rotary, qk_gain)
+        return q, k, v, proj
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
-        from palm_flash.kernels.norm import norm_backward
+    def backward(ctx: Any, d_q: Tensor, d_k: Tensor, d_v: Tensor, d_proj: Tensor) -> tuple[Tensor | None, ...]:
+        from palm_flash.kernels.rotary import split_qkv_backward
 
-        x, gain = ctx.saved_tensors
-        return norm_backward(d_out.clone(memory_format=torch.contiguous_format), None, x, gain, LAYER_NORM_EPS)
+        unnormed, rotary, qk_gain = ctx.saved_tensors
+        # `_Gate` left the q, k and v columns of d_proj for this to fill.
+        return d_proj, split_qkv_backward(d_q, d_k, d_v, unnormed, rotary, qk_gain, QK_NORM_EPS, d_proj), None, None
+
+
+class _Gate(torch.autograd.Function):
+    """The projection and attention's output -> the input of the output projection."""
+
+    @staticmethod
+    def forward(ctx: Any, proj: Tensor, attended: Tensor, width: int, dropout: float, seed: Tensor) -> Tensor:
+        from palm_flash.kernels.swiglu import swiglu
+
+        ctx.save_for_backward(proj, seed)
+        ctx.width, ctx.dropout = width, dropout
+        return swiglu(proj, attended, width, dropout, seed)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:
+        from palm_flash.kernels.swiglu import swiglu_backward
+
+        proj, seed = ctx.saved_tensors
+        return *swiglu_backward(d_hidden.contiguous(), proj, ctx.width, ctx.dropout, seed), None, None, None

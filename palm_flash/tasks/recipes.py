@@ -11,7 +11,8 @@ from palm_flash.training.precision import pick_device
 
 def _recipe(shape: str, seq_len: int, **train: Any) -> PretrainConfig:
     model = replace(PRESETS[shape], embed_scale=8.0)
-    return PretrainConfig(model, TrainConfig(**{"optimizer": "muon", "lr": 0.004} | train), seq_len=seq_len)
+    settings: dict[str, Any] = {"optimizer": "muon", "lr": 0.004} | train
+    return PretrainConfig(model, TrainConfig(**settings), seq_len=seq_len)
 
 
 RECIPES = {

@@ -46,7 +46,7 @@ def peak_flops(device: torch.device) -> float | None:
     return next((tflops * 1e12 for part, tflops in PEAK_TFLOPS.items() if part in name), None)
 
 
-def convert_to_fp8(model: nn.Module) -> None:
+def convert_to_fp8(model: nn.Module, compiled: bool, fixed_shapes: bool) -> None:
     """Train each block's two projections in fp8. Attention and the tied head stay as they are, and so do the keys."""
     device = next(model.parameters()).device
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
@@ -54,11 +54,15 @@ def convert_to_fp8(model: nn.Module) -> None:
         raise ValueError(f"fp8 needs a GPU of compute capability 8.9 or later, such as an H100, not {name}")
     float8 = require("torchao.float8", "fp8 training")
     options = float8.Float8LinearConfig(pad_inner_dim=True)  # the weight gradient sums over any number of tokens
+    base = float8.float8_linear.Float8Linear
+    in_fp8 = torch.compile(base.forward, dynamic=not fixed_shapes) if compiled else base.forward  # fuses the casts
 
-    class TrainsInFp8(float8.float8_linear.Float8Linear):  # type: ignore[name-defined]
+    class TrainsInFp8(base):  # type: ignore[misc, valid-type]
+        trains_in_fp8 = True
+
         def forward(self, x: Tensor) -> Tensor:
             # Evaluation and sampling see the model as it will be saved.
-            return super().forward(x) if torch.is_grad_enabled() else nn.functional.linear(x, self.weight)
+            return in_fp8(self, x) if torch.is_grad_enabled() else nn.functional.linear(x, self.weight)
 
     for block in model.modules():
         if isinstance(block, ParallelBlock):

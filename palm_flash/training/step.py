@@ -28,13 +28,13 @@ class Stepper:
             if weight.requires_grad:
                 weight.data, weight.grad = weight.data.float(), None  # 16 bits would round small updates away
         if config.fp8:
-            precision.convert_to_fp8(task.model)
+            precision.convert_to_fp8(task.model, can_compile, task.fixed_shapes)
         self.compiles_blocks = False
         for palm in task.model.modules():
             if isinstance(palm, PaLM):
                 palm.activation_checkpointing |= config.activation_checkpointing
                 palm.fixed_shapes = task.fixed_shapes
-                uncovered = config.fp8 or (task.fixed_shapes and not fused.covers(palm.config, self.dtype))
+                uncovered = task.fixed_shapes and not fused.covers(palm.config, self.dtype)
                 if config.compile == "blocks" or (can_compile and uncovered):
                     self.compiles_blocks = True
                     for block in palm.layers:

@@ -33,22 +33,23 @@ def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, au
 
 
 def test_swiglu_dropout_is_even_and_the_backward_pass_drops_the_same(device, kernel_dtype):
-    from palm_flash.kernels.swiglu import project_swiglu, project_swiglu_backward
+    from palm_flash.kernels.swiglu import swiglu, swiglu_backward
 
-    normed, d_out = torch.randn(2, 300, 128).to(device, kernel_dtype)
-    w_in, w_out = (torch.randn(shape).to(device, kernel_dtype) / 11 for shape in [(96 + 512, 128), (128, 32 + 256)])
-    seed = torch.tensor([12345], device=device)
-    proj, hidden = project_swiglu(normed, w_in, 256, 32, 0.25, seed)
-    d_proj, again = project_swiglu_backward(d_out, w_out, proj, 256, 0.25, seed)
-    kept = hidden[:, 32:] != 0
-    other = project_swiglu(normed, w_in, 256, 32, 0.25, seed + 1)[1][:, 32:] != 0
+    start, attended, d_hidden = (torch.randn(300, width).to(device, kernel_dtype) for width in (96 + 512, 32, 32 + 256))
+    start[:5, 96 + 256 :] = 0  # gates of exactly 0 still pass a gradient
+    start[:5, 96 : 96 + 256] = 1
+    proj, seed = start.clone(), torch.tensor([12345], device=device)
+    hidden = swiglu(proj, attended, 256, 0.25, seed)
+    d_proj, d_attended = swiglu_backward(d_hidden, proj, 256, 0.25, seed)
+    assert torch.equal(hidden[:, :32], attended) and torch.equal(d_attended, d_hidden[:, :32])
+    kept, other = hidden[:, 32:] != 0, swiglu(start.clone(), attended, 256, 0.25, seed + 1)[:, 32:] != 0
     for together in (kept[1:] & kept[:-1], kept[:, 1:] & kept[:, :-1], kept & other):
         assert together.float().mean().item() == pytest.approx(0.75**2, abs=0.01)
 
-    halves = (normed.double() @ w_in[96:].double().T).requires_grad_()
+    halves = start[:, 96:].double().requires_grad_()
     gated = halves[:, :256] * torch.nn.functional.silu(halves[:, 256:]) * kept / 0.75
-    gated.backward(d_out.double() @ w_out[:, 32:].double())
-    for value, reference in [(hidden[:, 32:], gated), (again[:, 32:], gated), (d_proj[:, 96:], halves.grad)]:
+    gated.backward(d_hidden[:, 32:].double())
+    for value, reference in [(hidden[:, 32:], gated), (d_proj[:, 96:], halves.grad)]:
         assert relative_error(value, reference) < TOLERANCE[kernel_dtype]
 
 
