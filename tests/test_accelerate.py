@@ -148,3 +148,19 @@ def test_the_example_runs(capsys):
     example.main(offload=True, steps=STEPS)
     first, last = map(float, capsys.readouterr().out.removeprefix("loss ").split(" -> "))
     assert last < first - 0.5
+
+
+def test_offloaded_weights_are_unloaded_after_the_backward_pass(tmp_path):
+    palm = model()
+    example.offload_half(palm, torch.device("cpu"), str(tmp_path))
+    palm(torch.randint(256, (2, 9)), return_loss=True).backward()
+    assert all(weight.is_meta for weight in palm.layers[1].parameters())
+
+
+def test_the_tied_head_reads_an_offloaded_embedding(device, tmp_path):
+    palm, plain, tokens = model(), model().to(device), torch.randint(256, (2, 9), device=device)
+    accelerate.disk_offload(palm, tmp_path, execution_device=device)
+    assert relative_error(palm(tokens), plain(tokens)) < 1e-5
+    assert relative_error(palm(tokens, return_loss=True), plain(tokens, return_loss=True)) < 1e-5
+    options = {"prompt": tokens, "max_new_tokens": 4, "temperature": 0}
+    assert palm.generate(**options).tolist() == plain.generate(**options).tolist()
