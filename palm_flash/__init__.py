@@ -1,9 +1,19 @@
 """PaLM with flash attention, a reward model and RLHF."""
 
-from palm_flash.attention import attend
+from palm_flash.attention import attend, ring_attention, shard_positions, shard_sequence
 from palm_flash.layers.config import PRESETS, PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
 from palm_flash.tasks.rlhf import RLHFTrainer
 
-__all__ = ["PRESETS", "PaLM", "PaLMConfig", "RLHFTrainer", "RewardModel", "attend"]
+__all__ = [
+    "PRESETS",
+    "PaLM",
+    "PaLMConfig",
+    "RLHFTrainer",
+    "RewardModel",
+    "attend",
+    "ring_attention",
+    "shard_positions",
+    "shard_sequence",
+]

@@ -1,6 +1,7 @@
 """A reward model (Ouyang et al. 2022): PaLM's outputs, averaged over the real tokens, and a linear head."""
 
 import copy
+import reprlib
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from palm_flash.layers.norm import widen
 from palm_flash.palm import PaLM
 
 SCOPE = "reward"
+LARGEST = torch.finfo(torch.float32).max
 
 
 def merge_default_scope(palm: PaLM) -> None:
@@ -53,6 +55,8 @@ class RewardModel(Pretrained):
         self.bin_values = None if bin_values is None else list(bin_values)
         if self.bin_values is not None and len(self.bin_values) != num_binned_output:
             raise ValueError(f"bin_values has {len(self.bin_values)} values for num_binned_output={num_binned_output}")
+        if not all(isinstance(value, int | float) and abs(value) <= LARGEST for value in bin_values or ()):
+            raise ValueError(f"bin_values must be numbers that are finite in fp32, not {reprlib.repr(bin_values)}")
 
         self.palm, self.tokenizer = copy.deepcopy(palm, {id(palm.tokenizer): palm.tokenizer}), palm.tokenizer
         merge_default_scope(self.palm)

@@ -1,0 +1,144 @@
+import json
+import sys
+
+import pytest
+import torch
+from support import small_palm
+
+from palm_flash import PaLM, RewardModel
+from palm_flash.cli import main
+from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.training.monitor import Monitor
+
+RL = "--prompts pairs.jsonl --max-new-tokens 6 --minibatches 2 --eval-samples 8"
+COMMANDS = {
+    "sft": "sft --data pairs.jsonl",
+    "reward": "reward --data ratings.csv",
+    "dpo": "dpo --data pairs.jsonl",
+    "ppo": f"ppo --reward judge {RL}",
+    "grpo": f"grpo --reward my_rewards:length {RL} --group-size 4",
+}
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(Monitor, "draw_curves", lambda self: None)  # it would take most of the time
+    palm = small_palm(num_tokens=256, depth=1, ff_dropout=0.1)
+    palm.tokenizer = ByteTokenizer()
+    palm.save_pretrained("base")
+    RewardModel(palm).save_pretrained("judge")
+    write(tmp_path / "pairs.jsonl", ({"prompt": f"{n}:", "chosen": " good", "rejected": " bad"} for n in range(30)))
+    rows = (f"{n} {'abcde'[n % 5] * 6},{n % 5 + 1}\n" for n in range(60))
+    (tmp_path / "ratings.csv").write_text("text,rating\n" + "".join(rows))
+    (tmp_path / "my_rewards.py").write_text("def length(tokens, *, mask, prompt_mask):\n    return tokens.sum(1)\n")
+    yield
+    sys.modules.pop("my_rewards", None)
+
+
+def run(command, flags=""):
+    main(f"{command} --model base --device cpu --batch-size 8 --steps 4 {flags}".split())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("lora", ["", "--lora"])
+def test_a_resume_needs_only_the_folder_and_is_exact(name, lora, tmp_path, capsys):
+    run(COMMANDS[name], f"{lora} --eval-every 4 --out whole")
+    torch.manual_seed(1)
+    run(COMMANDS[name], f"{lora} --eval-every 4 --out parts --stop-after 2")
+    main([name, "--out", "parts", "--resume"])
+    whole, parts = ((tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "parts"))
+    first, _, last = lines(capsys.readouterr().out)
+    assert whole == parts and all(last[key] == value for key, value in first.items() if key.startswith("valid"))
+    model = (RewardModel if name == "reward" else PaLM).from_pretrained("parts")
+    assert model.tokenizer == ByteTokenizer()
+
+
+@pytest.mark.parametrize("changed", ["base", "judge"])
+def test_a_resume_is_refused_once_the_base_model_or_reward_model_has_changed(changed):
+    run(COMMANDS["ppo"], "--lora --out run --stop-after 1")
+    model = (PaLM if changed == "base" else RewardModel).from_pretrained(changed)
+    torch.nn.init.normal_(next(model.parameters()))
+    model.save_pretrained(changed)
+    with pytest.raises(SystemExit, match="trained on other data"):
+        main(["ppo", "--out", "run", "--resume"])
+
+
+def test_ratings_of_1_to_5_come_back_on_that_scale_from_the_best_checkpoint(tmp_path, capsys):
+    run(COMMANDS["reward"], "--steps 60 --lr 0.02 --out run --valid ratings.csv")
+    out, err = capsys.readouterr()
+    summary, history = json.loads(out), lines((tmp_path / "run/metrics.jsonl").read_text())
+    assert summary["valid_accuracy"] == max(line.get("valid_accuracy", 0) for line in history) > 0.9
+    assert summary["last_accuracy"] == history[-1]["valid_accuracy"] and summary["baseline_accuracy"] == 0.2
+    assert "95% interval" in err and "kept as the best on these same records" in err
+
+    main(["score", "--model", "run", "--data", "ratings.csv", "--device", "cpu"])
+    out, err = capsys.readouterr()
+    scores = lines(out)
+    assert [line["where"] for line in scores] == [f"ratings.csv:{n + 2}" for n in range(60)]
+    assert sum(line["rating"] == n % 5 + 1 for n, line in enumerate(scores)) / 60 == summary["valid_accuracy"]
+    assert all(1 <= line["reward"] <= 5 for line in scores) and "commonest rating scores 20.0%" in err
+
+
+def test_long_prompts_give_way_and_identical_pairs_are_dropped_and_counted(tmp_path, capsys):
+    pairs = [{"prompt": f"{n}" * 99, "chosen": "yes", "rejected": "no" if n > 1 else "yes"} for n in range(10)]
+    write(tmp_path / "long.jsonl", pairs)
+    run("reward --data long.jsonl --valid pairs.jsonl --seq-len 16 --out run")
+    out, err = capsys.readouterr()
+    assert [json.loads(out)[key] for key in ("train_records", "truncated", "dropped")] == [8, 8, 2]
+    assert "8 truncated to 16 tokens, 2 dropped" in err
+    main(["score", "--model", "run", "--data", "long.jsonl", "--device", "cpu"])
+    out, err = capsys.readouterr()
+    assert [abs(line["chosen"] - line["rejected"]) > 1e-5 for line in lines(out)] == [False] * 2 + [True] * 8
+    assert "10 truncated to 16 tokens" in err
+
+
+@pytest.mark.parametrize("name", ["ppo", "grpo"])
+def test_rlhf_logs_its_figures_and_writes_samples_from_before_and_after(name, tmp_path, capsys):
+    run(COMMANDS[name], "--out run --lr 0.01 --eval-every 4")
+    summary, last = json.loads(capsys.readouterr().out), lines((tmp_path / "run/metrics.jsonl").read_text())[-1]
+    assert {"reward", "kl", "entropy", "clip_fraction", "length", "sample"} <= last.keys()
+    assert summary["valid_reward"] != summary["start_reward"] and summary["valid_kl"] > 0
+    samples = lines((tmp_path / "run/samples.jsonl").read_text())
+    assert len(samples) == 8 and any(sample["before"] != sample["after"] for sample in samples)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sft", "--data"),
+        ("sft --data prompts.txt", "prompts.txt:1: there is nothing to learn"),
+        ("reward --data prompts.txt", "prompts.txt:1: there is no judgement"),
+        ("reward --data ratings.csv --valid pairs.jsonl", "only one of"),
+        ("reward --data threes.jsonl", "every rating to train on in threes.jsonl is 3"),
+        ("reward --data same.jsonl", "two sides are the same"),
+        ("dpo --data ratings.csv", "ratings.csv:2: dpo learns from pairs"),
+        ("ppo --prompts prompts.txt", "give --reward"),
+        ("ppo --prompts prompts.txt --reward base", "a RewardModel is needed"),
+        ("ppo --prompts prompts.txt --reward absent_module:f", "No module named"),
+        ("ppo --prompts prompts.txt --reward my_rewards:f", "has no function f"),
+        ("ppo --prompts prompts.txt --reward judge --temperature 0", "temperature must be"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_run(command, message, tmp_path):
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    write(tmp_path / "threes.jsonl", ({"text": text, "rating": 3} for text in "abc"))
+    write(tmp_path / "same.jsonl", ({"prompt": text, "chosen": "x", "rejected": "x"} for text in "abc"))
+    with pytest.raises(SystemExit, match=message) as stop:
+        run(command, "--out run")
+    assert "\n" not in str(stop.value) and not (tmp_path / "run").exists()
+
+
+def test_the_longer_reply_scores_on_hh_rlhf_what_its_readme_says(real_data, capsys):
+    data = real_data / "hh-rlhf/helpful-base.jsonl.gz"
+    main(["score", "--model", "judge", "--data", str(data), "--seq-len", "8", "--batch-size", "512"])
+    assert "the longer reply scores 59.8%" in capsys.readouterr().err

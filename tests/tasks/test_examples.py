@@ -1,0 +1,51 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from palm_flash.data.records import Record
+from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.tasks.accuracy import pair_accuracy, wilson_interval
+from palm_flash.tasks.examples import Buckets, encode, pad
+from palm_flash.tasks.policy import actions
+
+BYTES, END = ByteTokenizer(), 255
+TEXT = st.text(max_size=24)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(TEXT, TEXT, TEXT, st.integers(2, 40))
+def test_truncation_keeps_the_responses_and_the_end_of_the_prompt(prompt, chosen, rejected, seq_len):
+    example = encode(Record("", prompt, chosen, rejected), BYTES, seq_len, predicted=True)
+    whole_prompt, whole = BYTES.encode(prompt) or [END], [[*BYTES.encode(text), END] for text in (chosen, rejected)]
+    assert example.length <= seq_len and example.prompt == whole_prompt[-len(example.prompt) :]
+    assert all(kept and kept == response[: len(kept)] for kept, response in zip(example.responses, whole))
+    assert example.responses == whole or max(map(len, whole)) >= seq_len
+    assert example.truncated == ((example.prompt, example.responses) != (whole_prompt, whole))
+
+
+def test_masks_come_from_lengths_even_where_the_end_token_is_the_pad_id():
+    batch = pad([([0, 5], [0, 7, 0]), ([3], [0] * 15), ([], [])], torch.device("cpu"))
+    assert batch["tokens"].shape == (3, 16) and batch["mask"].sum(dim=1).tolist() == [5, 16, 0]
+    assert [row.nonzero()[:, 0].tolist() for row in actions(batch)] == [[1, 2, 3], list(range(15)), []]
+
+
+def test_a_pass_takes_each_example_once_in_batches_of_similar_length():
+    lengths = torch.randint(1, 1000, (512,))
+    buckets = Buckets(lengths.tolist(), 8, seed=0)
+    first, second = ([buckets[step] for step in range(start, start + 64)] for start in (0, 64))
+    assert sorted(index for batch in first for index in batch) == list(range(512)) and first != second
+    assert sum(8 * lengths[batch].max() for batch in first) < 1.1 * lengths.sum()
+    assert Buckets(lengths.tolist(), 8, seed=0)[70] == second[6]
+
+
+def test_the_interval_is_wilsons():
+    assert wilson_interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)
+    assert wilson_interval(1.0, 10) == pytest.approx([0.7225, 1.0], abs=1e-4)
+
+
+def test_a_tie_counts_half_for_the_model_and_for_the_longer_reply():
+    pairs = [("long", "a"), ("a", "long"), ("a", "b"), ("a", "long")]
+    examples = [encode(Record("", "", *pair), BYTES, 2, predicted=False) for pair in pairs]
+    figures = pair_accuracy(torch.tensor([1.0, 2.0, 0.0, -1.0]), examples)
+    assert (figures["valid_accuracy"], figures["baseline_accuracy"]) == (0.625, 0.375)

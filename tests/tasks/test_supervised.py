@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from processes import run_ranks
+from support import TOLERANCE, relative_error, small_palm
+
+from palm_flash.data.records import Record
+from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.tasks.dpo import DPO, DPOConfig
+from palm_flash.tasks.examples import encode, pad
+from palm_flash.tasks.policy import make_tunable
+from palm_flash.tasks.reward import RewardConfig, RewardTraining
+from palm_flash.tasks.scoring import Scorer
+from palm_flash.tasks.sft import SFT, SFTConfig
+from palm_flash.tasks.tuning import Dataset
+from palm_flash.training import world
+from palm_flash.training.config import TrainConfig
+from palm_flash.training.loop import Loop
+
+BYTES = ByteTokenizer()
+RECORDS = {
+    "sft": lambda n: Record("", f"{n}:", "x" * (n % 7)),
+    "dpo": lambda n: Record("", f"{n}:", f" {n % 10}good", f" {n % 7}grim"),
+    "pairs": lambda n: Record("", f"{n}:", f" {n % 10}good", f" {n % 7}grim"),
+    "bins": lambda n: Record("", "", f"{n} " + "abcde"[n % 5] * 6, rating=n % 5 + 1.0),
+    "regression": lambda n: Record("", "", f"{n} " + "ab"[n % 2] * 6, rating=5000.0 + 1000 * (n % 2) + n),
+}
+
+
+def build(kind, lora=False, palm=None, **train):
+    torch.manual_seed(0)
+    palm = palm or small_palm(num_tokens=256)
+    palm.tokenizer = BYTES
+    examples = [encode(RECORDS[kind](n), BYTES, 32, predicted=kind in ("sft", "dpo")) for n in range(61)]
+    data = Dataset(kind, examples[:40], examples[40:], {})
+    options = {"lora": lora, "train": TrainConfig(**{"steps": 40, "lr": 0.01, "warmup_steps": 2} | train)}
+    if kind == "sft":
+        return SFT(make_tunable(palm, SFTConfig(**options)), data, SFTConfig(**options))
+    if kind == "dpo":
+        return DPO(palm, data, DPOConfig(**options))
+    return RewardTraining(palm, data, RewardConfig(dropout=0.0, **options))
+
+
+def gradient(task):
+    """Of the first update, with its count, over all processes."""
+    (batches,) = task.updates(0, 0.0)
+    losses = [task.loss(batch) for batch in batches]
+    sum(loss.total for loss in losses).backward()
+    flat = torch.cat([weight.grad.flatten() for weight in task.model.parameters() if weight.requires_grad])
+    return world.total(flat), world.total(sum(loss.terms for loss in losses)).item()
+
+
+def test_sft_learns_the_response_and_its_end_token_and_not_the_prompt():
+    task = build("sft")
+    example = task.data.train[12]
+    loss = task.loss(task.batch([example]))
+    tokens = torch.tensor([*b"12:xxxxx", 255])
+    expected = F.cross_entropy(task.model(tokens[None])[0, 2:-1], tokens[3:], reduction="sum")
+    assert loss.terms == 6 and relative_error(loss.total, expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_first_dpo_loss_is_ln_2_despite_dropout_and_an_earlier_scope(lora):
+    palm = small_palm(num_tokens=256, ff_dropout=0.1, attn_dropout=0.1, finetune_scopes=("sft",))
+    palm.default_scope = "sft"
+    task = build("dpo", lora, palm.train())
+    ((batch,),) = task.updates(0, 0.0)
+    loss = task.loss(batch)
+    assert (loss.total / loss.terms).item() == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_dpo_raises_held_out_preference_accuracy_above_half(lora):
+    task = build("dpo", lora, steps=15)
+    assert task.evaluate()["valid_accuracy"] == 0.5
+    assert Loop(task, task.train).run()["valid_interval"][0] > 0.5
+
+
+@pytest.mark.parametrize("kind", ["pairs", "bins", "regression"])
+def test_a_reward_model_beats_the_baseline_and_scores_on_the_scale_of_the_ratings(kind, device):
+    task = build(kind, palm=small_palm(num_tokens=256).to(device))
+    summary = Loop(task, task.train).run()
+    assert summary["valid_interval"][0] > summary["baseline_accuracy"] and summary["last_accuracy"] > 0.9
+    if kind != "pairs":
+        scores = task.model.score(**pad([example.rows[0] for example in task.data.valid], device)).cpu()
+        ratings = torch.tensor([example.record.rating for example in task.data.valid])
+        assert (scores - ratings).abs().mean() < 0.3 * ratings.std()
+
+
+@pytest.mark.parametrize("kind", ["pairs", "bins"])
+@pytest.mark.parametrize("ended", [True, False])
+def test_a_rollout_scores_as_the_same_text_did_in_training(kind, ended):
+    task = build(kind, steps=5)
+    Loop(task, task.train).run()
+    example, model = task.data.valid[0], task.model.eval()
+    ids = example.prompt + example.responses[0][: None if ended else -1]
+    reward = Scorer(model, model.palm)([(ids[:3], ids[3:])])  # for bins, a prompt where training had none
+    assert relative_error(reward, model.expected(task.predict(task.batch([example])))[:1]) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("kind", RECORDS)
+def test_micro_batches_give_the_same_gradient(kind):
+    (whole, terms), (split, split_terms) = (gradient(build(kind, accumulate=parts)) for parts in (1, 5))
+    assert terms == split_terms and relative_error(split, whole) < TOLERANCE[torch.float32]
+
+
+def gradients_and_figures():
+    tasks = [build(kind, batch_size=size) for kind in RECORDS for size in (1, 5)]  # 1 leaves a process with nothing
+    results = [gradient(task) for task in tasks]
+    with torch.no_grad():
+        return [(*result, task.evaluate()) for result, task in zip(results, tasks)]
+
+
+@pytest.mark.distributed
+def test_two_processes_give_the_gradient_and_figures_of_one():
+    for results in run_ranks(gradients_and_figures, 2):
+        for (flat, terms, figures), (expected, count, alone) in zip(results, gradients_and_figures()):
+            assert terms == count and relative_error(flat, expected) < TOLERANCE[torch.float32]
+            assert all(figures[name] == pytest.approx(alone[name], rel=1e-4) for name in alone.keys() - {"baseline"})
