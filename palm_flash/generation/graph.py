@@ -22,6 +22,7 @@ from palm_flash.layers.norm import LAYER_NORM_EPS, QK_NORM_EPS, compute_dtype
 from palm_flash.layers.rotary import rotary_table
 
 MIN_NEW_TOKENS = 17  # fewer take less time in the plain loop than compiling the kernels would
+SLICES = 4  # of the output projection's sum, at batches over 1
 MAX_DECODERS = 4  # for each model
 MAX_MEMORY_SHARE = 0.1  # of the GPU, for the idle decoders' caches
 
@@ -48,6 +49,7 @@ def applies(model: nn.Module, config: PaLMConfig, request: Request) -> bool:
         config.flash_attn
         and config.attn_backend == "auto"
         and config.dim_head in (16, 32, 64, 128, 256)
+        and config.ff_width % SLICES == 0
         and request.new_tokens >= MIN_NEW_TOKENS
         and all(fused.is_plain(module) and kernels.usable(module.weight) for module in leaves)  # type: ignore[arg-type]
         and len({compute_dtype(leaf.weight, device) for leaf in leaves if leaf.weight.ndim == 2}) == 1  # type: ignore
@@ -107,34 +109,27 @@ class Decoder:
         from palm_flash.kernels.decode import attend_and_gate
         from palm_flash.kernels.gemv import project_onto
 
+        pending = None  # the last block's output, in slices that are yet to be added to x
         for layer, store in zip(weights.layers, self.store):
-            self._project_normed(layer.gain, layer.proj_in, self.proj)
-            attend_and_gate(
-                self.proj,
-                self.hidden,
-                store,
-                self.lengths,
-                self.rotary,
-                layer.qk_gain,
-                QK_NORM_EPS,
-                *self.scratch,
-                layer.proj_out,
-            )
+            self._project_normed(pending, layer.gain, layer.proj_in, self.proj)
+            cached = store, self.lengths, self.rotary
+            attend_and_gate(self.proj, self.hidden, *cached, layer.qk_gain, QK_NORM_EPS, *self.scratch)
             if len(self.x) == 1:
                 project_onto(self.hidden, layer.proj_out, self.x)
-            else:
-                self.x.addmm_(self.hidden, layer.proj_out.T)
-        self._project_normed(weights.gain, weights.embedding, self.logits)
+            else:  # a long sum with few outputs leaves most of the GPU idle, unless it is cut into slices
+                hidden, weight = (t.unflatten(1, (SLICES, -1)).transpose(0, 1) for t in (self.hidden, layer.proj_out))
+                pending = torch.bmm(hidden, weight.mT)
+        self._project_normed(pending, weights.gain, weights.embedding, self.logits)
         self._draw(weights)
 
-    def _project_normed(self, gain: Tensor, weight: Tensor, out: Tensor) -> None:
+    def _project_normed(self, pending: Tensor | None, gain: Tensor, weight: Tensor, out: Tensor) -> None:
         from palm_flash.kernels.gemv import project_normed
-        from palm_flash.kernels.norm import norm
+        from palm_flash.kernels.norm import add_and_norm
 
         if len(self.x) == 1:
             project_normed(self.x, gain, weight, out, LAYER_NORM_EPS)
         else:
-            torch.mm(norm(self.x, gain, LAYER_NORM_EPS), weight.T, out=out)
+            torch.mm(add_and_norm(self.x, pending, gain, LAYER_NORM_EPS), weight.T, out=out)
 
     def _draw(self, weights: Weights) -> None:
         from palm_flash.kernels.sample import sample_and_embed

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from palm_flash.kernels.rotary import turn_factors
 
-SPLIT = (256, 128, 4, 2, 4096, 0)
+MANY = (8192, 8, 3)
 
 
 @triton.jit
@@ -37,21 +37,14 @@ def _turned(
 @triton.jit
 def _between(
     proj: tl.tensor, hidden: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table: tl.tensor,
-    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, upcoming: tl.tensor, capacity: int,
+    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, capacity: int,
     H: tl.constexpr, D: tl.constexpr, F: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, HEADS: tl.constexpr,
-    SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr, FETCH: tl.constexpr,
+    SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     proj += row * ((H + 2) * D + 2 * F)
     hidden += row * (H * D + F)
-    if split >= SPLITS + (F + GATED - 1) // GATED:
-        if FETCH > 0:
-            piece = ((tl.num_programs(1) - 1 - split) * tl.num_programs(0) + row) * 128 + tl.arange(0, 128)
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;", "=r,l,r",
-                [upcoming.to(tl.int64) + piece * FETCH, tl.full((128,), FETCH, tl.int32)], tl.int32, False, 1,
-            )  # fmt: skip
-    elif split >= SPLITS:
+    if split >= SPLITS:
         columns = (split - SPLITS) * GATED + tl.arange(0, GATED)
         value = tl.load(proj + (H + 2) * D + columns, columns < F).to(tl.float32)
         gate = tl.load(proj + (H + 2) * D + F + columns, columns < F).to(tl.float32)
@@ -110,7 +103,8 @@ def _between(
 
 def scratch(batch: int, capacity: int, H: int, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Room for the parts of a split cache, and a counter of the programs that have finished each row."""
-    splits = min(max(capacity // SPLIT[0], 1), max(256 // batch, 1), 32)
+    keys_each = 256 if batch <= 8 else 1024  # with fewer, merging costs more than splitting saves
+    splits = min(max(capacity // keys_each, 1), max(128 // batch, 1), 32)
     parts = torch.zeros(batch, 1 << splits.bit_length() - 1, H, D + 16, device=device, dtype=torch.float32)
     return parts, torch.zeros(batch, dtype=torch.int32, device=device)
 
@@ -125,18 +119,22 @@ def attend_and_gate(
     eps: float,
     parts: Tensor,
     arrivals: Tensor,
-    upcoming: Tensor,
 ) -> None:
     """Fill `hidden` from `proj`, and append each row's key and value to `store` (2, B, capacity, D) at its length."""
     (_, B, capacity, D), (_, splits, H, _) = store.shape, parts.shape
     F = hidden.shape[1] - H * D
-    keys = min(SPLIT[1], (32768 if store.itemsize == 2 else 8192) // (D * store.itemsize))
-    gated = min(SPLIT[4] if B > 8 else 1024, triton.next_power_of_2(F))
-    fetchers = max(64 // B, 1) if proj.is_cuda and torch.cuda.get_device_capability(proj.device) >= (9, 0) else 0
-    fetch = min(upcoming.nbytes, SPLIT[5]) // (B * fetchers * 128) // 128 * 128 if fetchers else 0
-    _between[(B, splits + triton.cdiv(F, gated) + (fetchers if fetch else 0))](
-        proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, upcoming,
-        capacity,
-        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, max(keys, 16), gated, fetch,
-        num_warps=SPLIT[2], num_stages=SPLIT[3],
+    keys = max(min(128, _tile_bytes(proj.device, store.itemsize) // (D * store.itemsize)), 16)
+    # A few rows want many small programs, which start sooner. Many rows fill the GPU anyway, and want one wave.
+    gated, warps, stages = (1024, 4, 2) if B <= 8 else MANY
+    gated = min(gated, triton.next_power_of_2(F))
+    _between[(B, splits + triton.cdiv(F, gated))](
+        proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, capacity,
+        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, keys, gated,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
+
+
+def _tile_bytes(device: torch.device, itemsize: int) -> int:
+    """Of keys in one tile. Several tiles of keys and values are in flight, and most GPUs have 100 KB for them."""
+    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device) in ((9, 0), (10, 0))
+    return 32768 if roomy and itemsize == 2 else 8192

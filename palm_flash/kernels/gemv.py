@@ -4,14 +4,13 @@ At batch 1 a decode step does little but read every weight once. So each program
 anything else, and for the next ones before it uses those.
 """
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from palm_flash.kernels.norm import standardize
 
-TILE = (8192, 4)  # weights a program holds at a time; warps
+TILE = 8192  # weights that a program holds at a time
 
 
 @triton.jit
@@ -41,16 +40,16 @@ def _launch(
     x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float, norm: bool, rows: int, depth: int
 ) -> None:
     N, K = weight.shape
-    warps = min(max(TILE[1], rows * depth // 2048), 16)
+    warps = min(max(4, rows * depth // 2048), 16)
     _gemv[(triton.cdiv(N, rows),)](x, gain, weight, out, N, K, eps, norm, rows, depth, num_warps=warps)
 
 
 def project_normed(x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float) -> None:
     """out = weight @ LayerNorm(x)."""
     depth = triton.next_power_of_2(weight.shape[1])
-    _launch(x, gain, weight, out, eps, True, max(TILE[0] // depth, 1), depth)
+    _launch(x, gain, weight, out, eps, True, max(TILE // depth, 1), depth)
 
 
 def project_onto(x: Tensor, weight: Tensor, out: Tensor) -> None:
     """out += weight @ x."""
-    _launch(x, x, weight, out, 0.0, False, 2, min(TILE[0] // 2, triton.next_power_of_2(weight.shape[1])))
+    _launch(x, x, weight, out, 0.0, False, 2, min(TILE // 2, triton.next_power_of_2(weight.shape[1])))

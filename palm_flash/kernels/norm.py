@@ -51,19 +51,42 @@ def _backward(
     tl.atomic_add(d_gains + columns, tl.sum(d_gain, 0)[None, :], columns < C, sem="relaxed")
 
 
-def _tile(N: int, C: int) -> tuple[int, int, int]:
+@triton.jit
+def _add_and_norm(
+    x: tl.tensor, pending: tl.tensor, gain: tl.tensor, out: tl.tensor,
+    C: tl.constexpr, EPS: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)[None, :]
+    at, inside = tl.program_id(0) * C + columns, columns < C
+    values, g = tl.load(x + at, inside, 0.0).to(tl.float32), tl.load(gain + columns, inside).to(tl.float32)
+    for index in tl.static_range(SLICES):
+        values += tl.load(pending + index * tl.num_programs(0) * C + at, inside, 0.0).to(tl.float32)
+    tl.store(x + at, values, inside)
+    unit, _ = standardize(values, inside, C, EPS)
+    tl.store(out + at, unit * g, inside)
+
+
+def _tile(C: int) -> tuple[int, int, int]:
     block = triton.next_power_of_2(C)
-    rows = max(2048 // block, 1) if N >= 1024 else 1
+    rows = max(2048 // block, 1)
     return rows, block, min(max(rows * block // 512, 1), 16)
 
 
 def norm(x: Tensor, gain: Tensor, eps: float, copy: Tensor | None = None) -> Tensor:
     """LayerNorm of x (N, C). It also fills `copy` with x, for a matrix product to add to."""
     (N, C), out = x.shape, torch.empty_like(x)
-    rows, block, warps = _tile(N, C)
+    rows, block, warps = _tile(C)
     _forward[(triton.cdiv(N, rows),)](
         x, gain, out, out if copy is None else copy, N, C, eps, rows, block, copy is not None, num_warps=warps
     )
+    return out
+
+
+def add_and_norm(x: Tensor, pending: Tensor | None, gain: Tensor, eps: float) -> Tensor:
+    """Add the slices `pending` (slices, N, C) to x (N, C) in place, and return its LayerNorm."""
+    (N, C), out = x.shape, torch.empty_like(x)
+    slices, block = 0 if pending is None else len(pending), triton.next_power_of_2(C)
+    _add_and_norm[(N,)](x, pending, gain, out, C, eps, slices, block, num_warps=min(max(block // 256, 1), 16))
     return out
 
 
@@ -72,7 +95,7 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x, with `d_residual` added, and of the gain."""
     (N, C), d_x = x.shape, torch.empty_like(x)
-    rows, block, warps = _tile(N, C)
+    rows, block, warps = _tile(C)
     d_gain = x.new_zeros(C, dtype=torch.float32)
     _backward[(min(triton.cdiv(N, rows), 512),)](
         d_out.contiguous(), x if d_residual is None else d_residual.contiguous(), x, gain, d_x, d_gain, N,

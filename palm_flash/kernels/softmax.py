@@ -5,8 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = (4096, 512)
-
 
 @triton.jit(do_not_specialize=["rows"])
 def _softmax(
@@ -51,9 +49,9 @@ def _softmax(
 def softmax_rows(logits: Tensor, targets: Tensor, slopes: Tensor | None, temperature: float, z_loss: float) -> Tensor:
     rows, V = logits.shape
     results = logits.new_empty((2, rows), dtype=torch.float32)
-    block = min(triton.next_power_of_2(V), TILE[0])
+    block = min(triton.next_power_of_2(V), 4096 if V < 32768 else 8192)
     _softmax[(rows,)](
         logits, targets.contiguous(), results if slopes is None else slopes.contiguous(), results, rows,
-        1 / temperature, float(z_loss), V, block, slopes is not None, num_warps=max(block // TILE[1], 1),
+        1 / temperature, float(z_loss), V, block, slopes is not None, num_warps=max(block // 512, 1),
     )  # fmt: skip
     return results

@@ -60,6 +60,13 @@ def block(layer: Any, x: Tensor, rotary: Tensor, attention: Callable[[Tensor, Te
     return (residual + F.dropout(_linear(layer.proj_out, hidden), residual_dropout)).view_as(x)
 
 
+def embed(layer: nn.Embedding, tokens: Tensor, config: PaLMConfig) -> Tensor:
+    """The scaled embeddings. A table with fewer rows than there are tokens is scaled and cast before the look-up."""
+    if kernels.usable(tokens) and config.flash_attn and is_plain(layer) and config.num_tokens < tokens.numel():
+        return F.embedding(tokens, (layer.weight * config.embed_scale).to(compute_dtype(layer.weight, tokens.device)))
+    return layer(tokens) if config.embed_scale == 1 else layer(tokens) * config.embed_scale
+
+
 def norm(layer: LayerNorm, x: Tensor, config: PaLMConfig) -> Tensor:
     """`layer(x)`, on the kernel where it applies."""
     if not (_takes(x, config) and is_plain(layer)):

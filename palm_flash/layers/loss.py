@@ -85,7 +85,7 @@ def _sweep(
                 softmax(logits, targets[rows], None if slopes is None else slopes[rows], temperature, z_loss)
             )
             if d_hidden is not None:
-                d_hidden[rows] = logits @ weight
+                torch.mm(logits, weight, out=d_hidden[rows])
             if weight_learns:
                 d_weight = kernels.wide_product(logits.T, hidden[rows], d_weight)
     return torch.cat(results, dim=1), d_hidden, d_weight

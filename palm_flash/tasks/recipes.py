@@ -9,10 +9,14 @@ from palm_flash.training.config import TrainConfig
 from palm_flash.training.precision import pick_device
 
 
-def _recipe(shape: str, seq_len: int, **train: Any) -> PretrainConfig:
-    model = replace(PRESETS[shape], embed_scale=8.0)
-    settings: dict[str, Any] = {"optimizer": "muon", "lr": 0.004} | train
-    return PretrainConfig(model, TrainConfig(**settings), seq_len=seq_len)
+def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
+    """Each change goes to the config that has a field of its name."""
+    changes = {"embed_scale": 8.0, "optimizer": "muon", "lr": 0.004} | changes
+    model, train = (
+        {name: changes.pop(name) for name in list(changes) if hasattr(kind, name)}
+        for kind in (PRESETS[shape], TrainConfig)
+    )
+    return PretrainConfig(replace(PRESETS[shape], **model), TrainConfig(**train), seq_len=seq_len, **changes)
 
 
 RECIPES = {
@@ -25,6 +29,36 @@ RECIPES = {
         name: _recipe(name, 2048, steps=100_000, batch_size=512, optimizer="adamw", lr=1e-4, warmup_steps=1000)
         for name in ("8b", "62b", "540b")
     },
+    # Tuned for a corpus of a few megabytes on an H100. QK norm, which both use, cannot be exported.
+    "sprint": _recipe(
+        "30m",
+        1024,
+        dim=256,
+        depth=4,
+        heads=4,
+        qk_rmsnorm=True,
+        seconds=3.0,
+        batch_size=8,
+        short_share=0.5,
+        dropout=0.0,
+        weight_decay=0.1,
+    ),
+    "minute": _recipe("30m", 1024, qk_rmsnorm=True, attn_dropout=0.1, seconds=59.5, dropout=0.13, weight_decay=0.4),
+    # For the whole of enwik8 on an H100, by extrapolation: they have not been run on it.
+    "enwik8-10min": _recipe(
+        "30m", 1024, data="enwik8", seconds=600.0, batch_size=32, muon_lr=0.015, dropout=0.05, weight_decay=0.05
+    ),
+    "enwik8-1h": _recipe(
+        "30m",
+        2048,
+        depth=12,
+        data="enwik8",
+        seconds=3600.0,
+        batch_size=32,
+        muon_lr=0.01,
+        dropout=0.12,
+        weight_decay=0.05,
+    ),
 }
 
 
