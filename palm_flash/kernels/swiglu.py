@@ -68,8 +68,8 @@ def _launch(
 ) -> None:
     (N, width), HD = proj.shape, attended.shape[1]
     _swiglu[(triton.cdiv(N, ROWS) * triton.cdiv(F + HD, COLUMNS),)](
-        proj, attended, d_hidden, d_proj, seed, N, F, width - 2 * F, HD, float(dropout), d_proj is not proj, ROWS, COLUMNS,
-        num_warps=8,
+        proj, attended, d_hidden, d_proj, seed, N, F, width - 2 * F, HD, float(dropout), d_proj is not proj,
+        ROWS, COLUMNS, num_warps=8,
     )  # fmt: skip
 
 
