@@ -3,6 +3,7 @@
     python train.py                      a first run that needs no network: minutes on a CPU or a GPU
     python train.py --data enwik8        downloads enwik8 into data/
     python train.py --data book.txt --seconds 60
+    torchrun --nproc-per-node 8 train.py --parallel fsdp     several GPUs: see docs/scaling.md
     python train.py --help               every setting
 
 What happens, in the order to read it:

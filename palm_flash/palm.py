@@ -17,7 +17,7 @@ from beartype import beartype
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from palm_flash.attention import attend
+from palm_flash.attention import attend, ring_attention, shard_positions
 from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.generation.mixin import Generating
 from palm_flash.layers import fused
@@ -118,8 +118,12 @@ class PaLM(Scoped, Generating, Pretrained):
         finetune_scope: str | None = None,
         disable_lora: bool = False,
         cache: KVCache | None = None,
+        ring: "torch.distributed.ProcessGroup | None" = None,
     ) -> Tensor:
-        """The normed output (B, T, C) of the last block. Unlike `forward`, it trusts the token ids."""
+        """The normed output (B, T, C) of the last block. Unlike `forward`, it trusts the token ids.
+
+        With `ring`, the tokens are this process's `shard_sequence` of rows that the group shares.
+        """
         config = self.config
         x = self.token_emb(tokens)
         dtype = compute_dtype(x, x.device)
@@ -133,7 +137,12 @@ class PaLM(Scoped, Generating, Pretrained):
             x, mask = reorder(x, order), mask.gather(1, order)
         key_mask = None if config.causal else mask
 
-        if cache is None:
+        if ring is not None:
+            if mask is not None or cache is not None or (config.attn_dropout and self.training):
+                raise ValueError("a ring takes no mask, cache or attention dropout; pad on the right, or use no ring")
+            span = x.shape[1] * ring.size()
+            positions = shard_positions(span, group=ring, device=x.device)
+        elif cache is None:
             positions, span = torch.arange(x.shape[1], device=x.device), x.shape[1]
         elif config.causal:
             positions, span = cache.advance(tokens, mask), cache.capacity
@@ -150,6 +159,10 @@ class PaLM(Scoped, Generating, Pretrained):
             backend=config.attn_backend if config.flash_attn else "reference",
             fixed_shapes=self.fixed_shapes and cache is None,
         )
+        if ring is not None:
+            attention = partial(
+                ring_attention, causal=config.causal, group=ring, fixed_shapes=self.fixed_shapes, compare_ranks=False
+            )
         recompute = self.activation_checkpointing and torch.is_grad_enabled() and cache is None
         for i, (block, adapter) in enumerate(zip(self.layers, self.adapters(finetune_scope, disable_lora))):
             run: Callable[..., Tensor] = partial(_recomputed, block) if recompute else block

@@ -15,6 +15,7 @@ import torch
 import tyro
 
 from palm_flash.extras import MissingExtra
+from palm_flash.training import precision, world
 from palm_flash.training.run_folder import check_free, stored_progress
 
 Config = TypeVar("Config")
@@ -62,7 +63,9 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
     config = parse(type(config), args, name, config, description)
     if not config.train.resume:
         check_free(config.train.out)
-    return config
+    # No process gets past this, and makes the folder, before all have looked for a free one.
+    world.join(config.train, precision.pick_device(config.train.device))
+    return replace(config, train=replace(config.train, out=world.on_first(lambda: config.train.out)))
 
 
 def peek(args: list[str], *names: str) -> argparse.Namespace:
@@ -80,11 +83,17 @@ def plain_errors() -> Iterator[None]:
     """End the program on a user's mistake with one line, and no traceback."""
     try:
         yield
+        world.leave()
     except KeyboardInterrupt:
         sys.exit(130)
     except (ValueError, OSError, MissingExtra) as error:
         sys.exit("error: " + " ".join(str(error).split("\n")))
     except (RuntimeError, MemoryError) as error:
+        if world.joined() and (isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)):
+            sys.exit(
+                f"error: rank {world.rank()} lost the other processes ({str(error).splitlines()[0]}). "
+                "Any earlier checkpoint is untouched; go on from it with --resume"
+            )
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
         sys.exit(

@@ -15,8 +15,11 @@ from palm_flash.palm import PaLM
 from palm_flash.tasks.windows import Windows, bits_per_byte
 from palm_flash.training import precision, world
 from palm_flash.training.config import TrainConfig
+from palm_flash.training.context import Context
+from palm_flash.training.draws import Draws
 from palm_flash.training.loop import Loop
 from palm_flash.training.machine import check_fits
+from palm_flash.training.parallel import is_sharded
 from palm_flash.training.task import Batch, Loss, Task
 
 
@@ -36,24 +39,40 @@ class PretrainConfig:
     """Sets ff_dropout and residual_dropout. Unset, and with those at 0, it follows the passes over the corpus."""
     sample_tokens: int = 256
     """Length of the sample shown at each evaluation; 0 for none."""
+    context_parallel: int = 1
+    """Under torchrun, split each sequence over this many processes, with ring attention."""
 
     def __post_init__(self) -> None:
-        check_range(self, "seq_len short_len", 1, 2**24, whole=True)
+        check_range(self, "seq_len short_len context_parallel", 1, 2**24, whole=True)
         check_range(self, "sample_tokens", 0, whole=True)
         check_range(self, "dropout short_share", 0, 1)
         if not self.model.causal:
             raise ValueError("pretraining predicts the next token, which needs a causal model")
+        model = self.model
+        if self.context_parallel > 1 and (model.attn_dropout or not model.flash_attn or model.attn_backend != "auto"):
+            raise ValueError("context_parallel needs attn_dropout=0, flash_attn=True and attn_backend=auto")
 
 
 class Pretraining(Task):
     fixed_shapes = True
     model: PaLM
 
-    def __init__(self, palm: PaLM, corpus: Corpus, tokenizer: Tokenizer, config: PretrainConfig) -> None:
+    def __init__(
+        self, palm: PaLM, corpus: Corpus, tokenizer: Tokenizer, config: PretrainConfig, draws: Draws | None = None
+    ) -> None:
         self.model, self.corpus, self.eos_token, self.config = palm, corpus, tokenizer.eos_token, config
         self.data_name, self.data_hash = corpus.name, corpus.sha256
-        self.windows = Windows(corpus.train.tokens, config.seq_len, config.train.seed, palm.token_emb.weight.device)
+        self.draws, device = draws, palm.token_emb.weight.device if draws is None else draws.device
+        self.windows = Windows(corpus.train.tokens, config.seq_len, config.train.seed, device)
         palm.tokenizer = self.tokenizer = tokenizer
+        train, team = config.train, config.context_parallel
+        self.context = Context(team, train.timeout) if team > 1 else None
+        self.micro_batches = world.size() // team * train.accumulate  # in one update
+        if train.batch_size < self.micro_batches:
+            raise ValueError(
+                f"batch_size={train.batch_size} cannot fill {self.micro_batches} micro-batches on {world.size()} "
+                "processes; raise --batch-size or --context-parallel, or lower --accumulate"
+            )
 
     def updates(self, step: int, progress: float) -> Iterator[list[Batch]]:
         config, size = self.config, self.config.train.batch_size
@@ -61,10 +80,12 @@ class Pretraining(Task):
         length = config.short_len if short else config.seq_len
         self.tokens += size * config.seq_len
         self.flops_per_token = config.model.flops_per_token(length)
-        shares = world.share(range(step * size, (step + 1) * size), config.train.accumulate)
+        shares = world.share(range(step * size, (step + 1) * size), config.train.accumulate, config.context_parallel)
         yield [{"tokens": self.windows.take(share).unfold(1, length + 1, length).flatten(0, 1)} for share in shares]
 
     def loss(self, batch: Batch) -> Loss:
+        if self.context is not None:
+            return Loss(*self.context.summed_loss(self.model, batch["tokens"]))
         return Loss(*self.model.summed_loss(batch["tokens"]))
 
     def evaluate(self) -> dict[str, Any]:
@@ -86,9 +107,8 @@ class Pretraining(Task):
         return self.model.saved()
 
     def _bits_per_byte(self, split: str) -> float:
-        train = self.config.train
-        rows = max(train.batch_size // (train.accumulate * world.size()), 1)
-        return bits_per_byte(self.model, getattr(self.corpus, split), self.config.seq_len, rows, self.eos_token)
+        text, rows = getattr(self.corpus, split), self.config.train.batch_size // self.micro_batches
+        return bits_per_byte(self.model, text, self.config.seq_len, rows, self.eos_token, self.context)
 
 
 def pretrain(config: PretrainConfig) -> dict[str, Any]:
@@ -98,6 +118,7 @@ def pretrain(config: PretrainConfig) -> dict[str, Any]:
 
 def pretraining_loop(config: PretrainConfig) -> Loop:
     device = precision.pick_device(config.train.device)
+    world.join(config.train, device)
     tokenizer = load_tokenizer(config.tokenizer)
     corpus = load_corpus(config.data, tokenizer)
     if len(corpus.train.tokens) <= config.seq_len or not (len(corpus.valid.tokens) and len(corpus.test.tokens)):
@@ -106,12 +127,14 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
             f"seq_len={config.seq_len} and 5% at least one; give more text or lower --seq-len"
         )
     config = _resolved(config, corpus, tokenizer, device)
-    check_fits(config.model, device)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+    sharded = is_sharded(config.train)
+    check_fits(config.model, device, world.size() if sharded else 1)
+    draws = Draws(config.train.seed, device) if sharded else None
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), draws.noting() if draws else device:
         torch.manual_seed(config.train.seed)
         palm = PaLM(**asdict(config.model))
         palm.reset_parameters(output_scale=0)
-    return Loop(Pretraining(palm, corpus, tokenizer, config), config.train, asdict(config))
+    return Loop(Pretraining(palm, corpus, tokenizer, config, draws), config.train, asdict(config))
 
 
 def _resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, device: torch.device) -> PretrainConfig:

@@ -9,6 +9,7 @@ from torch import Tensor
 from palm_flash.data.corpus import Split
 from palm_flash.palm import PaLM
 from palm_flash.training import world
+from palm_flash.training.context import Context
 
 ON_DEVICE_BYTES = 2**28  # a larger text stays memory-mapped, and each batch is copied over
 
@@ -49,19 +50,22 @@ class Windows:
 
 
 @torch.no_grad()
-def bits_per_byte(palm: PaLM, split: Split, length: int, batch_size: int, first_token: int) -> float:
+def bits_per_byte(
+    palm: PaLM, split: Split, length: int, batch_size: int, first_token: int, context: Context | None = None
+) -> float:
     """The cost of every token of `split`, in windows that do not overlap. The first is predicted from `first_token`."""
     device, stride = palm.token_emb.weight.device, length * batch_size
-    totals = []
+    team, totals = context.ranks if context else 1, []
     # Every process runs as many batches, of one shape. Past the end of the text they hold padding.
-    for base in range(0, len(split.tokens), stride * world.size()):
-        start = base + stride * world.rank()
+    for base in range(0, len(split.tokens), stride * (world.size() // team)):
+        start = base + stride * (world.rank() // team)
         text = split.tokens[max(start - 1, 0) : start + stride]
         padded = np.full(stride + 1, -1, np.int64)
         padded[0] = first_token
         padded[int(start == 0) :][: len(text)] = text
         tokens = to_device(padded, device)
-        hidden = palm.hidden_states(tokens[:-1].clamp(min=0).view(batch_size, length))
-        totals.append(palm.logprobs(hidden, tokens[1:].view(batch_size, length))[0].sum())
+        inputs, targets = tokens[:-1].clamp(min=0).view(batch_size, length), tokens[1:].view(batch_size, length)
+        held = context.hidden_states(palm, inputs, targets) if context else (palm.hidden_states(inputs), targets)
+        totals.append(palm.logprobs(*held)[0].sum())
     nats = -world.total(torch.stack(totals)).cpu().double().sum()
     return nats.item() / math.log(2) / split.num_bytes

@@ -49,6 +49,10 @@ class TrainConfig:
     """Replay a whole update as one CUDA graph, where its shapes are fixed."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory, a third more work."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """Under torchrun, ddp keeps the whole model in each process. fsdp gives each a slice of it and of the optimizer."""
+    timeout: float = 1800.0
+    """Seconds that a process waits for the others before it gives up. A save must fit in them."""
 
     log_every: int = 20
     eval_every: int = 0
@@ -64,6 +68,7 @@ class TrainConfig:
         check_range(self, "seed", 0, 2**32, whole=True)
         check_range(self, "lr muon_lr weight_decay clip", 0)
         check_range(self, "seconds", 0.001)
+        check_range(self, "timeout", 1, 10**6)
         if (self.steps is None) == (self.seconds is None):
             raise ValueError("give the length of the run as either steps or seconds")
         if not 0 <= self.decay_share <= 1:

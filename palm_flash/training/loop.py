@@ -15,7 +15,7 @@ import torch
 
 from palm_flash.extras import require
 from palm_flash.generation.mixin import evaluating
-from palm_flash.training import precision, world
+from palm_flash.training import precision, shards, world
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.machine import attention_backend, versions
@@ -46,7 +46,7 @@ class Loop:
                 raise ValueError("resume needs out, the folder of the run")
             progress = self.folder.resume(self.stepper.optimizer.state())
         elif self.folder is not None:
-            self.folder.create()
+            world.on_first(self.folder.create)
         self.step, self.best = progress["step"], progress["best"]  # best: the evaluation of the model that is kept
         self.clock = Clock(progress["seconds"], progress["tokens"])
 
@@ -57,16 +57,15 @@ class Loop:
         monitor = Monitor(self.folder, task.data_name, config.tensorboard)
         gpus = [device] if device.type == "cuda" else []
         with closing(monitor), _noting_signals() as signals, torch.random.fork_rng(gpus):
-            progress, saved_at, results = self._progress(), time.monotonic(), None
+            progress, saved_at, results = world.on_first(self._progress), time.monotonic(), None
             task.model.train()
             while progress < 1:
                 rate = self.train_step(progress)
-                before, progress, step = progress, self._progress(), self.step
-                stopping = bool(signals) or step == config.stop_after
+                before, step = progress, self.step
+                progress, overdue, signalled = self._agreed(saved_at, signals)
+                stopping = bool(signalled) or step == config.stop_after
                 evaluates = step % config.eval_every == 0 if config.eval_every else int(progress * 5) > int(before * 5)
-                saves = (
-                    step % config.save_every == 0 if config.save_every else time.monotonic() > saved_at + SAVE_SECONDS
-                )
+                saves = step % config.save_every == 0 if config.save_every else overdue
                 evaluates, saves = evaluates or progress >= 1, saves or stopping or progress >= 1
                 if not (evaluates or saves or step == 1 or step % config.log_every == 0):
                     continue
@@ -85,8 +84,8 @@ class Loop:
                     monitor.draw_curves()
                     if self.folder is not None:
                         monitor.say(f"Saved step {step}. To go on: --out {config.out} --resume")
-                    if signals:
-                        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+                    if signalled:
+                        raise KeyboardInterrupt if signalled == signal.SIGINT else SystemExit(128 + signalled)
                     return self._summary({})
 
             results = self.best or results or self._held_out(task.evaluate)
@@ -101,6 +100,11 @@ class Loop:
             return self.step / self.config.steps
         assert self.config.seconds is not None
         return max(self.clock.estimate() / self.config.seconds, 0.0) if self.step else 0.0
+
+    def _agreed(self, saved_at: float, signals: list[int]) -> tuple[float, bool, int]:
+        """The progress and whether a save is due, by the first process's clock, and a signal to any process, or 0."""
+        views = world.gather(lambda: (self._progress(), time.monotonic() > saved_at + SAVE_SECONDS, signals[:1]))
+        return views[0][0], views[0][1], next((number for view in views for number in view[2]), 0)
 
     def train_step(self, progress: float) -> float:
         """Queue one step, and return its share of the peak learning rate."""
@@ -122,7 +126,7 @@ class Loop:
     def _aside(self, work: Callable[[], Result]) -> Result:
         """Run what is not a training pass. Its shapes vary, so compiled blocks run as they are written."""
         with torch.no_grad(), self.stepper.autocast(), self.stepper.uncompiled():
-            return work()
+            return self.stepper.parallel.infer(work)
 
     def _held_out(self, work: Callable[[], Result]) -> Result:
         with evaluating(self.task.model):
@@ -160,8 +164,8 @@ class Loop:
     def _save(self, with_model: bool) -> None:
         if self.folder is None:
             return
-        weights = self.stepper.optimizer.weights.values()
-        self._check_finite({"the weights' norm": torch.nn.utils.get_total_norm(weights).item()})
+        weights = list(self.stepper.optimizer.weights.values())
+        self._check_finite({"the weights' norm": shards.norm(weights).item()})
         progress = {"step": self.step, "seconds": self.clock.seconds, "tokens": self.clock.tokens, "best": self.best}
         self.folder.save(progress, self.stepper.optimizer.state(), self.task.saved() if with_model else None)
 
@@ -182,6 +186,7 @@ class Loop:
             "versions": versions(stepper.device),
             "attention_backend": attention_backend(task.model, stepper.dtype),
             "dtype": str(stepper.dtype).removeprefix("torch."),
+            "processes": world.size(),
             "steps": self.step,
             "setup_seconds": stepper.setup_seconds,
             "train_seconds": clock.seconds,

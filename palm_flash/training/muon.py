@@ -1,15 +1,17 @@
 """Muon (Jordan et al. 2024): Nesterov momentum, with each matrix's update replaced by the nearest orthogonal one.
 
 A block's two fused matrices hold six maps, and each is orthogonalised by itself. The same map of every block
-goes through the iteration in one batch.
+goes through the iteration in one batch, which several processes share out among them.
 """
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from palm_flash.layers.config import PaLMConfig
+from palm_flash.training import shards, world
 
 BATCH_ELEMENTS = 2**29  # bounds the memory of one batch
 
@@ -70,21 +72,22 @@ class Muon:
         self.batches = [
             (config, same[start : start + count])
             for (config, shape), same in alike.items()
-            for count in [max(BATCH_ELEMENTS // shape.numel(), 1)]
+            for count in [max(BATCH_ELEMENTS // (shape.numel() * world.size()), 1) * world.size()]
             for start in range(0, len(same), count)
         ]
 
     def step(self, divisor: Tensor, lr: Tensor, beta: Tensor) -> None:
         for config, weights in self.batches:
-            updates = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
+            held = shards.local(weights[0])
+            updates = held.new_empty(len(weights), *held.shape, dtype=self.dtype)
             for weight, update in zip(weights, updates):
                 assert weight.grad is not None
                 self.advance_momentum(_flat(weight.grad), _flat(self.momenta[weight]), _flat(update), divisor, beta)
-            orthogonalize_maps(updates, config)
+            shards.share_out(partial(orthogonalize_maps, config=config), updates, like=weights[0])
             for weight, update in zip(weights, updates):
                 self.apply_update(_flat(weight), _flat(update), lr, self.decay)
 
 
 def _flat(tensor: Tensor) -> Tensor:
     """The same memory as a plain vector, which the compiler does not trace back to a view: one kernel fits all."""
-    return tensor.view(-1).data
+    return shards.local(tensor).view(-1).data

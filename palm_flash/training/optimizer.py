@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from palm_flash.layers.block import ParallelBlock
+from palm_flash.training import shards, world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.muon import Muon
 
@@ -54,7 +55,9 @@ class Optimizer:
         """Update from gradients summed over `terms` things, and drop them. Returns the mean gradient's norm."""
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         divisor = terms.clamp(min=1) * self.loss_scale
-        norm = torch.nn.utils.get_total_norm(gradients) / divisor
+        if world.size() > 1:  # DDP and FSDP2 have divided the sum by this
+            divisor = divisor / world.size()
+        norm = shards.norm(gradients) / divisor
         finite = norm.isfinite()
         if self.config.clip:
             divisor = divisor * (norm / self.config.clip).clamp(min=1)
@@ -73,8 +76,9 @@ class Optimizer:
     def _adamw(self, weights: list[Tensor], decay: float, divisor: Tensor, finite: Tensor) -> None:
         if not weights:
             return
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        means, squares, steps = (list(column) for column in zip(*(self.moments[weight] for weight in weights)))
+        gradients = [shards.local(weight.grad) for weight in weights if weight.grad is not None]
+        rows = (map(shards.local, (weight, *self.moments[weight])) for weight in weights)
+        weights, means, squares, steps = (list(column) for column in zip(*rows))
         options: dict = {"lr": self.lr, "grad_scale": divisor, "found_inf": (~finite).float(), "fused": True}
         if not divisor.is_cuda:  # only CUDA's kernel takes all of these from the device
             if not finite:

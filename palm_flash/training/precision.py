@@ -1,5 +1,7 @@
 """Where a run computes, and in which number format."""
 
+import os
+
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,8 @@ def pick_device(name: str = "auto") -> torch.device:
     except RuntimeError as error:
         raise ValueError(f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}") from error
     if device.type == "cuda":
+        if device.index is None and "LOCAL_RANK" in os.environ:  # under torchrun, each process has its own
+            device = torch.device(name := f"cuda:{os.environ['LOCAL_RANK']}")
         if (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"device {name!r} is not there: PyTorch sees {torch.cuda.device_count()} GPUs")
         torch.cuda.set_device(torch.cuda.current_device() if device.index is None else device.index)
@@ -46,9 +50,9 @@ def peak_flops(device: torch.device) -> float | None:
     return next((tflops * 1e12 for part, tflops in PEAK_TFLOPS.items() if part in name), None)
 
 
-def convert_to_fp8(model: nn.Module, compiled: bool, fixed_shapes: bool) -> None:
+def convert_to_fp8(model: nn.Module, compiled: bool, fixed_shapes: bool, device: torch.device | None = None) -> None:
     """Train each block's two projections in fp8. Attention and the tied head stay as they are, and so do the keys."""
-    device = next(model.parameters()).device
+    device = device or next(model.parameters()).device
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         raise ValueError(f"fp8 needs a GPU of compute capability 8.9 or later, such as an H100, not {name}")

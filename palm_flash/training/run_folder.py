@@ -1,21 +1,28 @@
-"""The run folder: the model, the state that a resume needs, the metrics and the summary."""
+"""The run folder: the model, the state that a resume needs, the metrics and the summary.
+
+All processes must see the same folder. The first writes it, except that each writes its own slices of a sharded state.
+"""
 
 import json
+import os
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from palm_flash.checkpoint.atomic import current, replacing
 from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
+from palm_flash.training import shards, world
 
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 # Settings that leave the mathematics of a run alone, or only lengthen it. A resume may change these and no others.
 FREE_SETTINGS = {
     *("out", "steps", "seconds", "resume", "stop_after", "log_every", "eval_every", "save_every", "tensorboard"),
     *("device", "precision", "fp8", "compile", "cuda_graphs", "activation_checkpointing", "accumulate"),
-    *("attn_backend", "flash_attn"),
+    *("attn_backend", "flash_attn", "parallel", "context_parallel", "timeout"),
     *("data", "valid", "prompts", "model", "reward"),  # paths: what they hold is compared by its hash
 }
 
@@ -51,32 +58,59 @@ class RunFolder:
 
     def resume(self, state: dict[str, Tensor]) -> dict[str, Any]:
         """Fill the live tensors in `state` from the checkpoint, and return its progress."""
-        progress = stored_progress(self.path)
+        progress = world.gather(lambda: self._read(state))[0]
+        world.on_first(lambda: self._forget_after(progress["step"]))
+        return progress
+
+    def _read(self, state: dict[str, Tensor]) -> dict[str, Any]:
+        progress, folder = stored_progress(self.path), current(self.path / "state")
         if progress["data_hash"] != self.identity["data_hash"]:
             raise ValueError(f"{self.path} was trained on other data; resume with the same, or choose another --out")
         old, new = _flatten(progress["config"]), _flatten(self.identity["config"])
         for name in sorted(old.keys() & new.keys() - FREE_SETTINGS):
             if old[name] != new[name]:
                 raise ValueError(f"{self.path} was trained with {name}={old[name]}, not {new[name]}; a resume keeps it")
-        stored = read_tensors(current(self.path / "state") / "state.safetensors")
-        if {name: t.shape for name, t in stored.items()} != {name: t.shape for name, t in state.items()}:
-            raise ValueError(f"the checkpoint in {self.path} is of another model or task; choose another --out")
-        with torch.no_grad():
-            for name, tensor in state.items():
-                tensor.copy_(stored[name])
-        # Steps after the checkpoint will be logged again, and a kill may have cut the last line short.
-        kept = "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= progress["step"])
-        with replacing(self.path) as staging:
-            (staging / self.metrics.name).write_text(kept)
+        stored = defaultdict(list)  # each tensor's rows, however many processes wrote them
+        for path in sorted(folder.glob("state-*.safetensors")) or [folder / "state.safetensors"]:
+            for name, piece in read_tensors(path).items():
+                stored[name].append(piece)
+        if {name: shards.joined_shape(p) for name, p in stored.items()} != {name: t.shape for name, t in state.items()}:
+            raise ValueError(
+                f"the checkpoint in {self.path} is of another model or task, or lacks a file; choose another --out"
+            )
+        for name, tensor in state.items():
+            shards.fill(tensor, stored[name])
         return progress
 
-    def save(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
-        """Replace the state, and the model if one is given, as one step."""
+    def _forget_after(self, step: int) -> None:
+        # Steps after the checkpoint will be logged again, and a kill may have cut the last line short.
+        kept = "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step)
         with replacing(self.path) as staging:
-            (staging / "state").mkdir()
-            write_tensors(staging / "state" / "state.safetensors", state)
+            (staging / self.metrics.name).write_text(kept)
+
+    def save(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
+        """Replace the state, and the model if one is given, as one step that ends once every process has written."""
+        model = model and replace(model, tensors=shards.collect(model.tensors))
+        with ExitStack() as commit:
+            staging = world.on_first(lambda: commit.enter_context(replacing(self.path)))
+            world.gather(lambda: self._write(staging, progress, state, model))
+            world.on_first(commit.close)
+
+    def _write(self, staging: Path, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
+        first, folder = world.rank() == 0, staging / "state"
+        if not staging.is_dir():
+            raise FileNotFoundError(f"rank {world.rank()} does not see {self.path}; put --out on a shared file system")
+        folder.mkdir(exist_ok=True)
+        if any(map(shards.is_sliced, state.values())):
+            path = folder / f"state-{world.rank():05}-of-{world.size():05}.safetensors"
+            write_tensors(path, {name: shards.local(t) for name, t in state.items() if first or shards.is_sliced(t)})
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())  # the commit cannot flush another machine's cache
+        elif first:
+            write_tensors(folder / "state.safetensors", state)
+        if first:
             header = {"format_version": FORMAT_VERSION, **progress, **self.identity}
-            (staging / "state" / "progress.json").write_text(json.dumps(header, indent=2) + "\n")
+            (folder / "progress.json").write_text(json.dumps(header, indent=2) + "\n")
             if model is not None:
                 write_model(staging / "model", model)
 

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from palm_flash.palm import PaLM
 from palm_flash.training import precision, world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.optimizer import Optimizer
+from palm_flash.training.parallel import is_sharded, parallelize
 from palm_flash.training.task import Batch, Task
 
 MAX_GRAPHS = 4  # further shapes run without one
@@ -21,14 +23,15 @@ MAX_GRAPHS = 4  # further shapes run without one
 class Stepper:
     def __init__(self, task: Task, config: TrainConfig) -> None:
         self.task = task
-        self.device = next(task.model.parameters()).device
+        self.device = next(task.model.parameters()).device if task.draws is None else task.draws.device
+        world.join(config, self.device)
         self.dtype = precision.pick_dtype(config.precision, self.device)
         can_compile = config.compile != "off" and kernels.obstacle(self.device) is None
         for weight in task.model.parameters():
             if weight.requires_grad:
                 weight.data, weight.grad = weight.data.float(), None  # 16 bits would round small updates away
         if config.fp8:
-            precision.convert_to_fp8(task.model, can_compile, task.fixed_shapes)
+            precision.convert_to_fp8(task.model, can_compile, task.fixed_shapes, self.device)
         self.compiles_blocks = False
         for palm in task.model.modules():
             if isinstance(palm, PaLM):
@@ -39,8 +42,10 @@ class Stepper:
                     self.compiles_blocks = True
                     for block in palm.layers:
                         block.compile()  # in place, so the keys stay plain; a second shape makes it dynamic
+        self.parallel = parallelize(task, config, self.device, self.dtype)
         self.optimizer = Optimizer(task.model, config, self.dtype, can_compile)
-        self.uses_graphs = config.cuda_graphs and task.fixed_shapes and self.device.type == "cuda" and world.size() == 1
+        alone = world.size() == 1 and not is_sharded(config)
+        self.uses_graphs = config.cuda_graphs and task.fixed_shapes and self.device.type == "cuda" and alone
         self.graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         self.setup_seconds = 0.0  # spent in updates that compiled or captured, which training time leaves out
@@ -78,9 +83,9 @@ class Stepper:
 
     def _update(self, batches: list[Batch]) -> None:
         terms = torch.zeros((), device=self.device)
-        for batch in batches:
+        for number, batch in enumerate(batches, start=1):
             with self.autocast():
-                loss = self.task.loss(batch)
+                loss = self.parallel.train(partial(self.task.loss, batch), last=number == len(batches))
             (loss.total * self.optimizer.loss_scale).backward()
             terms += loss.terms
             self._add({"loss": loss.total, "terms": loss.terms, **(loss.metrics or {})})

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from palm_flash.checkpoint.folder import Saved
+from palm_flash.training.draws import Draws
 
 Batch = dict[str, Tensor]
 
@@ -21,6 +22,8 @@ class Loss(NamedTuple):
 
 class Task(ABC):
     model: nn.Module  # on its device; the parameters that require a gradient are trained
+    reference: nn.Module | None = None  # a frozen model that all processes run alike, so it can be sharded too
+    draws: Draws | None = None  # if given, the model is on the meta device until it has been sharded
     data_name: str  # shown beside every figure
     data_hash: str  # a run resumes only on the same data
     fixed_shapes = False  # few batch shapes, and a `loss` that never waits for the GPU: it can be a CUDA graph

@@ -1,16 +1,46 @@
 """The processes that train together. With one process, all of this does nothing."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from palm_flash.training.config import TrainConfig
+
 Item = TypeVar("Item")
+_started_here = False  # a group that the caller started is the caller's to end
+
+
+def join(config: TrainConfig, device: torch.device) -> None:
+    """Under torchrun, meet the other processes, unless that has been done."""
+    global _started_here
+    if joined() or "RANK" not in os.environ or (os.environ.get("WORLD_SIZE", "1") == "1" and config.parallel != "fsdp"):
+        return
+    # With gloo beside NCCL, the hosts can agree on something while their GPUs still work.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=config.timeout))
+    _started_here = True
+
+
+def leave() -> None:
+    """Undo `join` after a run that ended well. After a failure this could wait for a process that is gone."""
+    global _started_here
+    if _started_here:
+        gather(lambda: None)
+        dist.destroy_process_group()
+        _started_here = False
+
+
+def joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if joined() else 1
 
 
 def rank() -> int:
@@ -25,7 +55,31 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def share(items: Sequence[Item], parts: int = 1) -> list[Sequence[Item]]:
-    """This process's share of `items`, cut into `parts` runs whose sizes differ by at most one."""
-    pieces, first = size() * parts, rank() * parts
+def gather(work: Callable[[], Item]) -> list[Item]:
+    """What `work` returns in each process. If it meets a user's mistake or a full disk in one, all raise that."""
+    if size() == 1:
+        return [work()]
+    outcomes: list[Any] = [None] * size()
+    try:
+        outcome: Any = work()
+    except (ValueError, OSError) as error:
+        outcome = error
+    dist.all_gather_object(outcomes, outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def on_first(work: Callable[[], Item]) -> Item:
+    """Run `work` in the first process, while the others wait for its result."""
+    return gather(lambda: work() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def share(items: Sequence[Item], parts: int = 1, team: int = 1) -> list[Sequence[Item]]:
+    """This process's share of `items`, cut into `parts` runs whose sizes differ by at most one.
+
+    Each `team` processes in succession get the same share.
+    """
+    pieces, first = size() // team * parts, rank() // team * parts
     return [items[i * len(items) // pieces : (i + 1) * len(items) // pieces] for i in range(first, first + parts)]

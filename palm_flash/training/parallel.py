@@ -1,0 +1,93 @@
+"""Data parallelism: each process takes a share of the batch, and PyTorch's DDP or FSDP2 combines their gradients.
+
+DDP keeps a whole model in every process. FSDP2 (Zhao et al. 2023) keeps a slice of each weight, gathers a block just
+before it runs, and drops it afterwards. Both hook into a module's `forward`, which tasks do not call, so their
+passes run inside the `forward` of one module round the model. Both leave the mean gradient, which the optimizer
+turns back into the sum.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from palm_flash.layers.block import ParallelBlock
+from palm_flash.training import world
+from palm_flash.training.config import TrainConfig
+from palm_flash.training.task import Task
+
+Result = TypeVar("Result")
+
+
+class Alone:
+    """One process has nothing to exchange."""
+
+    def train(self, work: Callable[[], Result], last: bool) -> Result:
+        """Run the forward pass of a micro-batch, which may be the `last` of its update."""
+        return work()
+
+    def infer(self, work: Callable[[], Result]) -> Result:
+        """Run passes without gradients. All processes must make the same ones."""
+        return work()
+
+
+class Replicated(Alone):
+    def __init__(self, task: Task) -> None:
+        self.root = nn.parallel.DistributedDataParallel(_Root([task.model]), gradient_as_bucket_view=True)
+
+    def train(self, work: Callable[[], Result], last: bool) -> Result:
+        with nullcontext() if last else self.root.no_sync():  # the forward pass decides for its backward pass
+            return self.root(work)
+
+
+class Sharded(Alone):
+    """Gradients are exchanged after every micro-batch: to wait for the last, each process would hold them whole."""
+
+    def __init__(self, task: Task, device: torch.device, dtype: torch.dtype) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        # The fused block does return a view, and nothing writes to it.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .*ParallelBlock.* returned a view")
+        self.root: Any = _Root([task.model, task.reference]).float()  # a unit's weights share one dtype
+        unsharded = list(task.model.parameters())
+        mesh = init_device_mesh(device.type, (world.size(),))
+        # Blocks travel in the dtype that they compute in. Their inputs stay as they are: the rotary table is fp32.
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for block in self.root.modules():
+            if isinstance(block, ParallelBlock):
+                fully_shard(block, mesh=mesh, mp_policy=policy)
+        # The rest is whole, and in fp32, throughout a pass: the tied embedding, any LoRA, a reward or value head.
+        fully_shard(self.root, mesh=mesh, reshard_after_forward=False)
+        if task.draws is not None:
+            self.root.to_empty(device=device)
+            task.draws.replay(dict(zip(unsharded, task.model.parameters(), strict=True)))
+
+    def train(self, work: Callable[[], Result], last: bool) -> Result:
+        return self.root(work)
+
+    def infer(self, work: Callable[[], Result]) -> Result:
+        return self.root(work)
+
+
+def is_sharded(config: TrainConfig) -> bool:
+    """Without torchrun there is nobody to share with, so a sharded run can be resumed by one plain process."""
+    return config.parallel == "fsdp" and world.joined()
+
+
+def parallelize(task: Task, config: TrainConfig, device: torch.device, dtype: torch.dtype) -> Alone:
+    if is_sharded(config):
+        return Sharded(task, device, dtype)
+    return Replicated(task) if world.size() > 1 else Alone()
+
+
+class _Root(nn.Module):
+    def __init__(self, models: list[Any]) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(dict.fromkeys(model for model in models if model is not None))
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
