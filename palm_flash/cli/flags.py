@@ -56,7 +56,7 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
         config = _filled(config, stored_progress(out)["config"])
     elif out is None:
         out = str(next(path for n in itertools.count(1) if not (path := RUNS / f"{name}-{n}").exists()))
-    length = {}  # either flag replaces the default's length, in whichever unit that was
+    length: dict[str, Any] = {}  # either flag replaces the default's length, in whichever unit that was
     if given.steps is not None or given.seconds is not None:
         length = {"steps": 1, "seconds": None} if given.steps is not None else {"steps": None, "seconds": 1.0}
     config = replace(config, train=replace(config.train, out=out, resume=False, stop_after=None, **length))

@@ -1,6 +1,7 @@
 """Cutting one long text into windows of tokens: shuffled for training, in order for evaluation."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Windows:
             )
         self._order: tuple[int, int, np.ndarray] = (-1, 0, np.empty(0))
 
-    def take(self, indices: range) -> Tensor:
+    def take(self, indices: Sequence[int]) -> Tensor:
         starts = np.array([self._start(index) for index in indices], np.int64)
         if self.on_device is not None:
             return self.on_device.unfold(0, self.length + 1, 1)[to_device(starts, self.device)].long()
