@@ -141,7 +141,7 @@ class RewardModel(Pretrained):
 
     def settings(self) -> dict[str, Any]:
         names = ("dropout", "num_binned_output", "use_lora", "lora_r", "bin_values", "offset", "scale")
-        base = self.palm.settings() | {"finetune_scopes": {}, "default_scope": None}
+        base: dict[str, Any] = self.palm.settings() | {"finetune_scopes": {}, "default_scope": None}
         return {"palm": base} | {name: getattr(self, name) for name in names}
 
     @classmethod

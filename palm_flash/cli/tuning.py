@@ -74,7 +74,9 @@ def run_score(args: list[str]) -> None:
     seq_len = flags.seq_len or trained_length(flags.model) or DEFAULT_LENGTH
     examples = [encode(record, tokenizer, seq_len, predicted=False) for record in records]
     with torch.no_grad(), precision.autocast(device, precision.pick_dtype("auto", device)):
-        predictions = for_each(examples, lambda batch: model.predict(**batch), flags.batch_size, device)
+        predictions = for_each(
+            examples, lambda b: model.predict(b["tokens"], b["mask"], b["prompt_mask"]), flags.batch_size, device
+        )
 
     pairs = records[0].rejected is not None
     columns: dict[str, Any] = {"where": [record.where for record in records]}

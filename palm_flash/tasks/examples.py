@@ -54,7 +54,7 @@ def pad(rows: Sequence[Row], device: torch.device, multiple: int = ROUND_TO) -> 
     tokens = np.zeros((len(rows), width), np.int64)
     for row, (prompt, response) in zip(tokens, rows):
         row[: len(prompt) + len(response)] = prompt + response
-    prompt_mask, mask = to_device(np.arange(width) < ends.T[:, :, None], device)
+    prompt_mask, mask = (to_device(np.arange(width) < end[:, None], device) for end in ends.T)
     return {"tokens": to_device(tokens, device), "mask": mask, "prompt_mask": prompt_mask}
 
 

@@ -57,7 +57,7 @@ class RewardTraining(Supervised):
     def batch(self, examples: Sequence[Example]) -> Batch:
         if self.pairs:
             return super().batch(examples)
-        ratings, bins = [example.record.rating for example in examples], self.model.bin_values
+        ratings, bins = [example.record.rating or 0.0 for example in examples], self.model.bin_values
         labels = np.array([bins.index(r) for r in ratings] or [0]) if bins else np.array(ratings or [0], np.float32)
         return super().batch(examples) | {"labels": to_device(labels, self.device)}
 

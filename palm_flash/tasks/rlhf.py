@@ -24,7 +24,7 @@ from palm_flash.tasks.tuning import LORA_LR_FACTOR, Dataset, fingerprint, load_d
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.loop import Loop
 
-TRAIN_OPTIONS = {field.name for field in fields(TrainConfig)} - {"steps", "seconds", "device", "lr"}
+TRAIN_OPTIONS = {field.name for field in fields(TrainConfig)} - {"steps", "seconds", "device", "lr", "parallel"}
 FILE_OPTIONS = {"model", "reward", "valid", "valid_share", "seq_len", "eval_samples", "train"}
 
 

@@ -123,18 +123,16 @@ class Rollouts(Task):
         """Responses to each prompt, with their end tokens. Nothing filters them: the ratios assume the whole policy."""
         batch = pad([(prompt, []) for prompt in prompts or [[0]]], self.device, multiple=1)
         config, eos_token = self.config, options.pop("eos_token", self.eos_token)
-        new = (
-            (self.reference if at_start else self.policy)
-            .generate(
-                prompt=batch["tokens"],
-                mask=batch["mask"],
-                num_samples=samples,
-                disable_lora=at_start,
-                eos_token=eos_token if world.size() == 1 else None,  # processes must make equally many passes
-                **{"max_new_tokens": config.max_new_tokens, "temperature": config.temperature} | options,
-            )
-            .cpu()
-        )
+        options = {"max_new_tokens": config.max_new_tokens, "temperature": config.temperature, **options}
+        palm = self.reference if at_start else self.policy
+        new = palm.generate(
+            prompt=batch["tokens"],
+            mask=batch["mask"],
+            num_samples=samples,
+            disable_lora=at_start,
+            eos_token=eos_token if world.size() == 1 else None,  # processes must make equally many passes
+            **options,
+        ).cpu()
         responses = zip(new.tolist(), up_to_end(new, eos_token).sum(dim=1).tolist())
         return [(p, ids[:n]) for p, (ids, n) in zip((p for p in prompts for _ in range(samples)), responses)]
 

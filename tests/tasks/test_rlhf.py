@@ -247,6 +247,7 @@ def test_a_reward_model_with_another_tokenizer_is_given_the_same_text(tmp_path):
     [
         ({"algorithm": "a2c"}, "ppo or grpo"),
         ({"group_size": 4}, "ppo has no option group_size"),
+        ({"parallel": "fsdp"}, "ppo has no option parallel"),
         ({"algorithm": "grpo", "group_size": 5}, "must divide"),
         ({"prompt_token_ids": PROMPTS + 10}, "token id 58 is out of range"),
         ({"prompt_mask": PROMPTS > 6}, "prompt 0 is empty"),
