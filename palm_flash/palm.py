@@ -125,9 +125,8 @@ class PaLM(Scoped, Generating, Pretrained):
         With `ring`, the tokens are this process's `shard_sequence` of rows that the group shares.
         """
         config = self.config
-        x = self.token_emb(tokens)
+        x = fused.embed(self.token_emb, tokens, config)  # token_emb(tokens) x embed_scale
         dtype = compute_dtype(x, x.device)
-        x = x if config.embed_scale == 1 else x * config.embed_scale
         x = (x if extra_embed is None else x + extra_embed).to(dtype)
         x = nn.functional.dropout(x, config.residual_dropout, self.training)
 

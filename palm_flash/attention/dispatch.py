@@ -80,12 +80,12 @@ def plan(
     mask: Mask = "none",
     dropout: bool = False,
     fixed_shapes: bool = False,
-    many_keys: bool = True,
+    large: bool = True,
     backend: str = "auto",
 ) -> Choice:
     """The policy's choice for tensors on `device`, with this machine's facts filled in."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
-    facts = (dtype, head_size, mask, dropout, fixed_shapes, many_keys, flash_attn.installed())
+    facts = (dtype, head_size, mask, dropout, fixed_shapes, large, flash_attn.installed())
     return choose(Case(str(torch.__version__), device.type, capability, *facts), backend)
 
 
@@ -116,8 +116,8 @@ def _fused(
     q, k, v = (t if t.stride(3) == 1 else t.contiguous() for t in (q, k, v))
 
     # Under torch.compile these numbers may be symbols. A branch or an index turns each into a plain value.
-    many_keys, drops = (True if test else False for test in (kind != "keys" or S >= VARLEN_FROM, dropout > 0))  # noqa: SIM210
-    kernels = _kernels(q.device, q.dtype, operator.index(q.shape[3]), kind, drops, fixed, many_keys, backend)
+    large, drops = (True if test else False for test in (kind != "keys" or q.numel() * S >= VARLEN_FROM, dropout > 0))  # noqa: SIM210
+    kernels = _kernels(q.device, q.dtype, operator.index(q.shape[3]), kind, drops, fixed, large, backend)
     if kernels[0] == "varlen":
         assert mask is not None
         out = varlen_attention(q, k, v, mask, D**-0.5)

@@ -9,7 +9,7 @@ from packaging.version import Version
 SDPA_KERNELS = ("cudnn", "flash", "efficient", "math")
 BACKENDS = ("auto", "sdpa", *SDPA_KERNELS, "varlen", "flash_attn", "reference")
 OLDEST_TORCH = (2, 6)
-VARLEN_FROM = 512  # keys; on fewer, packing costs more than it saves (benchmarks/attention.py)
+VARLEN_FROM = 2**34  # B x H x T x S x D; below it, packing costs more than it saves (benchmarks/attention.py)
 
 # "folded": a key mask that travels in an extra channel of q and k, so the kernel sees none.
 # "keys": a (B, S) mask. "pairs": a (T, S) mask, for causal queries at the end of a longer cache.
@@ -26,7 +26,7 @@ class Case:
     mask: Mask = "none"
     dropout: bool = False
     fixed_shapes: bool = False
-    many_keys: bool = True  # at least VARLEN_FROM
+    large: bool = True  # at least VARLEN_FROM
     flash_attn_installed: bool = False
 
     @property
@@ -101,8 +101,8 @@ def obstacle(kernel: str, case: Case) -> str | None:
 
 def _drawback(kernel: str, case: Case) -> str | None:
     """Why `auto` passes over a kernel that could run."""
-    if kernel == "varlen" and not case.many_keys:
-        return f"packing does not pay under {VARLEN_FROM} keys"
+    if kernel == "varlen" and not case.large:
+        return "packing does not pay on so small a batch"
     if kernel == "cudnn" and (case.capability[0] not in (9, 10) or case.release < (2, 9)):
         return "it leads only on Hopper and data-centre Blackwell, from PyTorch 2.9"
     if kernel == "cudnn" and not case.fixed_shapes:

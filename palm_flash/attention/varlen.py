@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from einops import rearrange
+from packaging.version import Version
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 # PyTorch 2.11 accepts a shared head unasked and lacks this argument.
-_SHARED_HEAD = {"enable_gqa": True} if TorchVersion(torch.__version__) >= (2, 12) else {}
+_SHARED_HEAD = {"enable_gqa": True} if Version(torch.__version__).release >= (2, 12) else {}
 
 
 def on_packed_keys(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ import os
 import shutil
 
 import torch
+from packaging.version import Version
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
-_HAS_OUT_DTYPE = TorchVersion(torch.__version__) >= (2, 9)
+_HAS_OUT_DTYPE = Version(torch.__version__).release >= (2, 9)
 
 
 @functools.cache

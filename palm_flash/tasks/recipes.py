@@ -1,9 +1,9 @@
 """What each `--preset` trains, and how."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from palm_flash.layers.config import PRESETS
+from palm_flash.layers.config import PRESETS, PaLMConfig
 from palm_flash.tasks.pretrain import PretrainConfig
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.precision import pick_device
@@ -11,11 +11,9 @@ from palm_flash.training.precision import pick_device
 
 def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
     """Each change goes to the config that has a field of its name."""
-    changes = {"embed_scale": 8.0, "optimizer": "muon", "lr": 0.004} | changes
-    model, train = (
-        {name: changes.pop(name) for name in list(changes) if hasattr(kind, name)}
-        for kind in (PRESETS[shape], TrainConfig)
-    )
+    changes.update({"embed_scale": 8.0, "optimizer": "muon", "lr": 0.004} | changes)
+    model = {field.name: changes.pop(field.name) for field in fields(PaLMConfig) if field.name in changes}
+    train = {field.name: changes.pop(field.name) for field in fields(TrainConfig) if field.name in changes}
     return PretrainConfig(replace(PRESETS[shape], **model), TrainConfig(**train), seq_len=seq_len, **changes)
 
 

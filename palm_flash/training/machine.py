@@ -19,8 +19,8 @@ CASES: dict[str, dict] = {
     "pretraining (causal, fixed shapes)": {"fixed_shapes": True},
     "causal, any length or padding": {},
     "causal with attention dropout": {"dropout": True},
-    "non-causal, padded, long": {"mask": "keys"},
-    "non-causal, padded, short": {"mask": "keys", "many_keys": False},
+    "non-causal, padded, large": {"mask": "keys"},
+    "non-causal, padded, small": {"mask": "keys", "large": False},
     "several tokens against a cache": {"mask": "pairs"},
 }
 

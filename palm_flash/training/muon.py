@@ -82,12 +82,9 @@ class Muon:
             updates = held.new_empty(len(weights), *held.shape, dtype=self.dtype)
             for weight, update in zip(weights, updates):
                 assert weight.grad is not None
-                self.advance_momentum(_flat(weight.grad), _flat(self.momenta[weight]), _flat(update), divisor, beta)
+                self.advance_momentum(
+                    shards.flat(weight.grad), shards.flat(self.momenta[weight]), shards.flat(update), divisor, beta
+                )
             shards.share_out(partial(orthogonalize_maps, config=config), updates, like=weights[0])
             for weight, update in zip(weights, updates):
-                self.apply_update(_flat(weight), _flat(update), lr, self.decay)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """The same memory as a plain vector, which the compiler does not trace back to a view: one kernel fits all."""
-    return shards.local(tensor).view(-1).data
+                self.apply_update(shards.flat(weight), shards.flat(update), lr, self.decay)

@@ -59,7 +59,9 @@ def convert_to_fp8(model: nn.Module, compiled: bool, fixed_shapes: bool, device:
     float8 = require("torchao.float8", "fp8 training")
     options = float8.Float8LinearConfig(pad_inner_dim=True)  # the weight gradient sums over any number of tokens
     base = float8.float8_linear.Float8Linear
-    in_fp8 = torch.compile(base.forward, dynamic=not fixed_shapes) if compiled else base.forward  # fuses the casts
+    in_fp8 = base.forward
+    if compiled:  # the casts are a sixth of a step, so with fixed shapes their tiles are worth a search
+        in_fp8 = torch.compile(in_fp8, dynamic=not fixed_shapes, options={"coordinate_descent_tuning": fixed_shapes})
 
     class TrainsInFp8(base):  # type: ignore[misc, valid-type]
         trains_in_fp8 = True

@@ -78,3 +78,8 @@ def share_out(work: Callable[[Tensor], None], stack: Tensor, like: Tensor) -> No
     else:
         dist.all_gather(list(padded.chunk(ranks)), own)
     stack.copy_(padded[:N, :held])
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """This process's part as a plain vector, which the compiler does not trace back to a view: one kernel fits all."""
+    return local(tensor).view(-1).data

@@ -43,9 +43,9 @@ class Stepper:
                     for block in palm.layers:
                         block.compile()  # in place, so the keys stay plain; a second shape makes it dynamic
         self.parallel = parallelize(task, config, self.device, self.dtype)
-        self.optimizer = Optimizer(task.model, config, self.dtype, can_compile)
         alone = world.size() == 1 and not is_sharded(config)
         self.uses_graphs = config.cuda_graphs and task.fixed_shapes and self.device.type == "cuda" and alone
+        self.optimizer = Optimizer(task.model, config, self.dtype, can_compile, self.uses_graphs)
         self.graphs: dict[tuple, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         self.setup_seconds = 0.0  # spent in updates that compiled or captured, which training time leaves out

@@ -100,7 +100,7 @@ def test_each_gpu_back_end_matches_float64(backend, cases, dtype):
 def test_a_profile_shows_the_fused_kernel(dtype, causal, kind, fixed, kernel):
     if kernel == "cudnn" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("cuDNN is not the choice on this GPU")
-    qkv, mask = inputs(1024, 1024, 64, device="cuda", dtype=dtype), key_mask(kind, 1024)
+    qkv, mask = inputs(4096, 4096, 64, H=8, device="cuda", dtype=dtype), key_mask(kind, 4096)
     with profile(activities=[ProfilerActivity.CUDA]) as run:
         attend(*qkv, causal, None if mask is None else mask.cuda(), fixed_shapes=fixed)
         torch.cuda.synchronize()

@@ -24,7 +24,7 @@ GPUS = [(7, 0), (7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)]
         ({"fixed_shapes": True, "head_size": 256}, "flash"),
         ({"fixed_shapes": True, "mask": "folded"}, "flash"),
         ({"fixed_shapes": True, "mask": "keys"}, "varlen"),
-        ({"mask": "keys", "many_keys": False}, "efficient"),
+        ({"mask": "keys", "large": False}, "efficient"),
         ({"mask": "keys", "dropout": True}, "efficient"),
         ({"mask": "keys", "torch_version": "2.9.1"}, "efficient"),
         ({"mask": "pairs"}, "efficient"),

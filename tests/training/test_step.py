@@ -7,7 +7,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.profiler import ProfilerActivity, profile
 
 from palm_flash.tasks.pretrain import pretraining_loop
-from palm_flash.training import muon
+from palm_flash.training import muon, optimizer
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Loss, Task
@@ -63,6 +63,21 @@ def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(device, optimize
     before["loss_scale"] /= 2
     assert all(torch.equal(tensor, before[name]) for name, tensor in step.optimizer.state().items())
     assert step.take_means()["skipped_updates"] == 1
+
+
+def test_the_compiled_adamw_is_pytorchs_and_skips_an_overflow(device, monkeypatch):
+    monkeypatch.setattr(optimizer, "LARGE", 1000)
+    palm = small_palm().to(device)
+    steps = [stepper(model, lr=0.01, weight_decay=0.5) for model in (copy.deepcopy(palm), palm)]
+    update = optimizer.adamw_update
+    steps[0].optimizer.adamw_update = torch.compile(update, dynamic=True) if device.type == "cuda" else update
+    for scale in (1.0, torch.inf, 1.0):
+        batch = ragged_batch(device)
+        for step in steps:
+            step.optimizer.loss_scale.fill_(scale)
+            step([batch])
+    ours, theirs = (step.optimizer.state() for step in steps)
+    assert all(relative_error(ours[name], theirs[name]) < 1e-4 for name in ours)
 
 
 def test_muon_orthogonalises_each_map_of_a_fused_matrix_by_itself():
