@@ -22,7 +22,7 @@ from palm_flash.layers.norm import LAYER_NORM_EPS, QK_NORM_EPS, compute_dtype
 from palm_flash.layers.rotary import rotary_table
 
 MIN_NEW_TOKENS = 17  # fewer take less time in the plain loop than compiling the kernels would
-SLICES = 4  # of the output projection's sum, at batches over 1
+SLICES = 2  # of the output projection's sum, at batches over 1
 MAX_DECODERS = 4  # for each model
 MAX_MEMORY_SHARE = 0.1  # of the GPU, for the idle decoders' caches
 

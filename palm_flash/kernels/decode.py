@@ -12,8 +12,6 @@ from torch import Tensor
 
 from palm_flash.kernels.rotary import turn_factors
 
-MANY = (8192, 8, 3)
-
 
 @triton.jit
 def _turned(
@@ -125,7 +123,7 @@ def attend_and_gate(
     F = hidden.shape[1] - H * D
     keys = max(min(128, _tile_bytes(proj.device, store.itemsize) // (D * store.itemsize)), 16)
     # A few rows want many small programs, which start sooner. Many rows fill the GPU anyway, and want one wave.
-    gated, warps, stages = (1024, 4, 2) if B <= 8 or H > 32 else MANY
+    gated, warps, stages = (1024, 4, 2) if B <= 8 or H > 32 else (8192, 8, 3)
     gated = min(gated, triton.next_power_of_2(F))
     _between[(B, splits + triton.cdiv(F, gated))](
         proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, capacity,

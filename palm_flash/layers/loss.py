@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from palm_flash import kernels
 from palm_flash.layers.norm import compute_dtype, widen
@@ -56,8 +57,11 @@ def softmax_rows(logits: Tensor, targets: Tensor, slopes: Tensor | None, tempera
     return torch.stack((picked - z_loss * log_z**2, entropy)).where(real, 0)
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-    size = max(CHUNK_LOGITS.get(hidden.device.type, 2**24) // len(weight), 1)
+def _chunks(hidden: Tensor, weight: Tensor, weight_learns: bool) -> Iterator[slice]:
+    logits = CHUNK_LOGITS.get(hidden.device.type, 2**24)
+    if weight_learns and hidden.is_cuda:  # each chunk adds to the whole gradient, so a large weight wants fewer
+        logits = min(max(logits, 8 * weight.numel()), 4 * logits)
+    size = max(logits // len(weight), 1)
     size = 1 << size.bit_length() - 1
     return (slice(start, start + size) for start in range(0, max(len(hidden), 1), size))
 
@@ -79,7 +83,7 @@ def _sweep(
     d_hidden = None if slopes is None else hidden.new_empty(hidden.shape)
     with torch.autocast(hidden.device.type, enabled=False):
         weight = weight.to(hidden)
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden, weight, weight_learns):
             logits = hidden[rows] @ weight.T
             results.append(
                 softmax(logits, targets[rows], None if slopes is None else slopes[rows], temperature, z_loss)
@@ -101,6 +105,7 @@ class _LogProbs(torch.autograd.Function):
         return logprobs, entropy
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, slopes: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
         _, d_hidden, d_weight = _sweep(hidden, weight, targets, slopes, ctx.temperature, 0.0, ctx.needs_input_grad[1])
@@ -116,6 +121,7 @@ class _SummedLoss(torch.autograd.Function):
         return -results[0].sum()
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = ctx.saved_tensors
         # A 1-D slope promotes the product to fp32: a loss scale over the token count need not fit fp16.

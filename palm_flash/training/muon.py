@@ -16,22 +16,36 @@ from palm_flash.training import shards, world
 BATCH_ELEMENTS = 2**29  # bounds the memory of one batch
 
 
-def orthogonalize(x: Tensor) -> Tensor:
-    """Push the singular values of matrices (N, rows, columns) to about 1, by five Newton-Schulz steps.
+def orthogonalize(maps: list[Tensor]) -> None:
+    """In place, push the singular values of matrices (N, rows, columns) to about 1, by five Newton-Schulz steps.
 
-    A tall matrix is then scaled up, so that its outputs change by as much as a square one's.
+    A step multiplies X by a polynomial of its Gram matrix. The maps share their shorter side, so the polynomials are
+    one batch. A tall matrix ends scaled up, so that its outputs change by as much as a square one's.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
-    tall = x.shape[1] > x.shape[2]
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-20)
-    for last in (False, False, False, False, True):
-        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
-        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        step.diagonal(dim1=1, dim2=2).add_(a)
-        if tall and last:
-            step *= (x.shape[1] / x.shape[2]) ** 0.5
-        x = x @ step if tall else step @ x
-    return x
+    count, side = len(maps[0]), min(maps[0].shape[1:])
+    grams, xs = maps[0].new_empty(len(maps) * count, side, side), maps
+    for step in range(5):
+        for x, gram in zip(xs, grams.split(count)):
+            torch.bmm(*((x.mT, x) if x.shape[1] > side else (x, x.mT)), out=gram)
+        if step == 0:  # X must start with norm 1. Its square is the trace, so X itself needs no pass for that.
+            traces = grams.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=1e-30)[:, None, None]
+            grams /= traces
+        factors = torch.baddbmm(grams, grams, grams, beta=b, alpha=c)
+        factors.diagonal(dim1=1, dim2=2).add_(a)
+        if step == 0:
+            factors *= traces.rsqrt()
+        xs = [
+            _times(x, factor, out=original if step == 4 else None)
+            for x, factor, original in zip(xs, factors.split(count), maps)
+        ]
+
+
+def _times(x: Tensor, factor: Tensor, out: Tensor | None) -> Tensor:
+    rows, columns = x.shape[1:]
+    if rows <= columns:
+        return torch.bmm(factor, x, out=out)
+    return torch.bmm(x, factor if out is None else factor * (rows / columns) ** 0.5, out=out)
 
 
 def orthogonalize_maps(updates: Tensor, config: PaLMConfig) -> None:
@@ -40,8 +54,8 @@ def orthogonalize_maps(updates: Tensor, config: PaLMConfig) -> None:
         maps = updates.split((config.attn_width, 2 * config.dim_head, config.ff_width, config.ff_width), dim=1)
     else:  # the outputs of attention and of SwiGLU
         maps = updates.split((config.attn_width, config.ff_width), dim=2)
-    for view in maps:
-        view.copy_(orthogonalize(view))
+    for side in sorted({min(view.shape[1:]) for view in maps}):
+        orthogonalize([view for view in maps if min(view.shape[1:]) == side])
 
 
 def advance_momentum(gradient: Tensor, momentum: Tensor, update: Tensor, divisor: Tensor, beta: Tensor) -> None:

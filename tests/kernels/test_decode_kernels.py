@@ -31,6 +31,18 @@ def test_decoded_logits_equal_a_full_pass(device, kernel_dtype, half, rows, leng
     assert relative_error(decoder.logits, expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "length", "dim_head"), [(1, 5000, 128), (16, 1500, 128), (16, 200, 256)])
+def test_wide_models_and_long_caches_decode_the_logits_of_a_full_pass(rows, length, dim_head, dtype):
+    palm = small_palm(dim=4 * dim_head, heads=4, dim_head=dim_head).to("cuda", dtype).requires_grad_(False)
+    prompt = torch.randint(50, (rows, length), device="cuda")
+    new = palm.generate(prompt=prompt, max_new_tokens=20)
+    (decoder,) = graph._idle[palm].by_shape.values()
+    expected = palm.float()(torch.cat((prompt, new[:, :-1]), dim=1))[:, -1]
+    assert relative_error(decoder.logits, expected) < TOLERANCE[dtype]
+
+
 def draw(logits, rows, sampling):
     from palm_flash.kernels.sample import sample_and_embed
 

@@ -12,10 +12,17 @@ SHAPE = {"dim": 128, "heads": 3, "dim_head": 32, "ff_mult": 2}
 
 @pytest.mark.parametrize(
     ("options", "autocast"),
-    [({}, True), ({}, False), ({"qk_rmsnorm": True, "rotary_xpos_scale_base": 64, "z_loss": 0.01}, True)],
+    [
+        ({}, True),
+        ({}, False),
+        ({"qk_rmsnorm": True, "rotary_xpos_scale_base": 64, "z_loss": 0.01}, True),
+        pytest.param(
+            {"dim": 640, "dim_head": 256, "qk_rmsnorm": True, "embed_scale": 8.0}, True, marks=pytest.mark.gpu
+        ),
+    ],
 )
 def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, autocast, monkeypatch):
-    palm = small_palm(**SHAPE, **options).to(device, torch.float32 if autocast else kernel_dtype)
+    palm = small_palm(**SHAPE | options).to(device, torch.float32 if autocast else kernel_dtype)
     exact = copy.deepcopy(palm).double()
     palm.activation_checkpointing = not autocast
     tokens = torch.randint(50, (3, 47 if device.type == "cpu" else 431), device=device)

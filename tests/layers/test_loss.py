@@ -7,9 +7,9 @@ from palm_flash.layers import loss
 
 @pytest.fixture
 def case(device, monkeypatch):
-    monkeypatch.setitem(loss.CHUNK_LOGITS, device.type, 4 * 37)  # several chunks, the last one short
-    hidden, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 7, 16), (37, 16)])
-    return hidden, weight, torch.randint(-5, 37, (2, 7), device=device)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, device.type, 2 * 37)  # several chunks, the last one short
+    hidden, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(3, 7, 16), (37, 16)])
+    return hidden, weight, torch.randint(-5, 37, (3, 7), device=device)
 
 
 def assert_same_with_gradients(value, expected, inputs):
