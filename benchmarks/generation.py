@@ -25,12 +25,12 @@ PROMPT, LONG_CONTEXT = 128, 16_384
 BANDWIDTH = 3.0e12  # bytes a second, as an H100 measures on a large copy
 
 
-def sampler(library: str, config: PaLMConfig, dtype: torch.dtype) -> Callable[[Tensor, int], Tensor]:
+def sampler(library: str, config: PaLMConfig, dtype: torch.dtype) -> Callable[..., Tensor]:
     """(prompt, count) -> that many new tokens, sampled from the whole distribution."""
     if library == "ours":
         with pick_device():
             palm = PaLM(**asdict(config)).to(dtype)
-        return lambda prompt, count: palm.generate(prompt=prompt, max_new_tokens=count)
+        return lambda prompt, count, **options: palm.generate(prompt=prompt, max_new_tokens=count, **options)
     if library == "peer":  # with flash_attn=True it plans a kernel for each new length, and is several times slower
         peer = peer_model(config, flash_attn=False).to(dtype)
         unfiltered = {"filter_logits_fn": lambda logits, thres: logits, "return_seq_without_prompt": True}
@@ -57,16 +57,20 @@ def throughput(library: str, config: PaLMConfig, batch: int, count: int) -> Iter
 
 
 def latencies(config: PaLMConfig) -> Iterator[dict[str, float] | None]:
-    """First calls with nothing compiled, and the time for each token after a long prompt."""
+    """At batch 1: first calls with nothing compiled, top-p, and the time for each token after a long prompt."""
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
         generate = sampler("ours", config, torch.bfloat16)
         prompt = torch.randint(config.num_tokens, (1, LONG_CONTEXT), device="cuda")
+        short_prompt = prompt[:, :PROMPT]
         yield None
         figures = {
-            f"cold_seconds_{count}_tokens": seconds_per_call(partial(generate, prompt[:, :PROMPT], count), 1, 1)
+            f"cold_seconds_{count}_tokens": seconds_per_call(partial(generate, short_prompt, count), 1, 1)
             for count in (16, 512)
         }
+        figures["top_p_0.9_tokens_a_second"] = 512 / seconds_per_call(
+            partial(generate, short_prompt, 512, top_p=0.9), 1
+        )
         generate(prompt, 32)
         short, long = (seconds_per_call(partial(generate, prompt, count), 1) for count in (32, 288))
         yield figures | {f"ms_per_token_at_{LONG_CONTEXT}": (long - short) / 256 * 1e3}
@@ -94,7 +98,7 @@ def main() -> None:
     results = take_turns(contenders)
     save(args.out, results)
     for name, row in results.items():
-        figures = (f"{key} {value:,.2f}" if isinstance(value, float) else value for key, value in row.items())
+        figures = (f"{key} {value:,.3f}" if isinstance(value, float) else value for key, value in row.items())
         print(f"{name:30}", ", ".join(figures))
 
 

@@ -82,3 +82,14 @@ def test_the_softmax_kernel_matches_its_twin(device, kernel_dtype, V):
         expected = softmax_rows(theirs, targets, None if given is None else given.double(), 0.7, 0.01)
         assert relative_error(results, expected) < 1e-5
         assert relative_error(ours, theirs) < TOLERANCE[kernel_dtype]
+
+
+@pytest.mark.gpu
+def test_new_lengths_and_batch_sizes_compile_nothing_new(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    palm = small_palm(num_tokens=51, dim=256, heads=5, dim_head=64).cuda().bfloat16()  # a shape no other test compiles
+    compiled = []
+    for shape in [(4, 513), (3, 400), (1, 1999), (1100, 2), (7, 256)]:
+        palm(torch.randint(51, shape, device="cuda"), return_loss=True).backward()
+        compiled.append(len(list(tmp_path.rglob("*.cubin"))))
+    assert compiled[0] == compiled[-1] > 0
