@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from palm_flash.attention import attend, ring_attention, shard_positions
 from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.generation.mixin import Generating
-from palm_flash.layers import fused
+from palm_flash.layers import fused, matvec
 from palm_flash.layers.block import Attention, ParallelBlock
 from palm_flash.layers.cache import KVCache
 from palm_flash.layers.config import PRESETS, PaLMConfig
@@ -176,7 +176,8 @@ class PaLM(Scoped, Generating, Pretrained):
 
     def logits(self, hidden: Tensor) -> Tensor:
         weight = self.head_weight()
-        return nn.functional.linear(hidden.to(compute_dtype(weight, hidden.device)), weight.to(hidden.device))
+        hidden, weight = hidden.to(compute_dtype(weight, hidden.device)), weight.to(hidden.device)
+        return matvec.product(hidden, weight) if matvec.suits(hidden, weight) else nn.functional.linear(hidden, weight)
 
     def next_logits(self, tokens: Tensor, mask: Tensor | None, cache: KVCache, **lora: Any) -> Tensor:
         """The logits (B, V) that follow each row's last real token."""

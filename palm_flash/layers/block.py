@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from palm_flash.layers import fused
+from palm_flash.layers import fused, matvec
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.lora import Adapter
 from palm_flash.layers.norm import LayerNorm, compute_dtype, qk_norm
@@ -39,8 +39,8 @@ class ParallelBlock(nn.Module):
         if adapter is None and fused.applies(self, x, rotary):
             return fused.block(self, x, rotary, attention)  # the same arithmetic as below, in Triton kernels
 
-        normed = _for(self.proj_in, self.norm(x))
-        q, k, v, value, gate = self.proj_in(normed).split(config.parts, dim=-1)
+        normed = self.norm(x).to(compute_dtype(self.proj_in.weight, x.device))
+        q, k, v, value, gate = _project(self.proj_in, normed).split(config.parts, dim=-1)
         if adapter is not None:
             q, k, v = q + adapter.q(normed), k + adapter.k(normed), v + adapter.v(normed)
 
@@ -52,11 +52,13 @@ class ParallelBlock(nn.Module):
 
         gated = F.dropout(value * F.silu(gate), config.ff_dropout, self.training)
 
-        out = self.proj_out(_for(self.proj_out, torch.cat((attended, gated), dim=-1)))
+        out = _project(self.proj_out, torch.cat((attended, gated), dim=-1))
         if adapter is not None:
             out = out + adapter.out(attended)
         return x + F.dropout(out, config.residual_dropout, self.training).to(x.dtype)
 
 
-def _for(linear: nn.Linear, x: Tensor) -> Tensor:
-    return x.to(compute_dtype(linear.weight, x.device))
+def _project(linear: nn.Linear, x: Tensor) -> Tensor:
+    """`linear(x)`, whichever dtype the layer has been cast to."""
+    x = x.to(compute_dtype(linear.weight, x.device))
+    return matvec.product(x, linear.weight) if matvec.suits(x, linear.weight) and fused.is_plain(linear) else linear(x)

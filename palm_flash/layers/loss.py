@@ -57,11 +57,8 @@ def softmax_rows(logits: Tensor, targets: Tensor, slopes: Tensor | None, tempera
     return torch.stack((picked - z_loss * log_z**2, entropy)).where(real, 0)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, weight_learns: bool) -> Iterator[slice]:
-    logits = CHUNK_LOGITS.get(hidden.device.type, 2**24)
-    if weight_learns and hidden.is_cuda:  # each chunk adds to the whole gradient, so a large weight wants fewer
-        logits = min(max(logits, 8 * weight.numel()), 4 * logits)
-    size = max(logits // len(weight), 1)
+def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    size = max(CHUNK_LOGITS.get(hidden.device.type, 2**24) // len(weight), 1)
     size = 1 << size.bit_length() - 1
     return (slice(start, start + size) for start in range(0, max(len(hidden), 1), size))
 
@@ -83,7 +80,7 @@ def _sweep(
     d_hidden = None if slopes is None else hidden.new_empty(hidden.shape)
     with torch.autocast(hidden.device.type, enabled=False):
         weight = weight.to(hidden)
-        for rows in _chunks(hidden, weight, weight_learns):
+        for rows in _chunks(hidden, weight):
             logits = hidden[rows] @ weight.T
             results.append(
                 softmax(logits, targets[rows], None if slopes is None else slopes[rows], temperature, z_loss)

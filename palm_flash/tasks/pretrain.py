@@ -138,7 +138,7 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
 
 
 def _resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, device: torch.device) -> PretrainConfig:
-    """The config with nothing left unset: a vocabulary that holds the tokenizer, and the regularisation."""
+    """The config with nothing left unset: a vocabulary that holds the tokenizer, regularisation and evaluations."""
     model, train = config.model, config.train
     if model.num_tokens < tokenizer.vocab_size:
         model = replace(model, num_tokens=-(-tokenizer.vocab_size // 128) * 128)  # matrix products prefer round sizes
@@ -156,4 +156,6 @@ def _resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, devi
         model = replace(model, ff_dropout=dropout, residual_dropout=dropout)
     if train.weight_decay is None:
         train = replace(train, weight_decay=round(0.05 + 0.07 * doublings, 2))
+    if not train.eval_every and 2 * len(corpus.valid.tokens) > tokens:
+        train = replace(train, eval_every=train.steps or 2**62)  # five evaluations would take as long as the training
     return replace(config, model=model, train=train, dropout=dropout)

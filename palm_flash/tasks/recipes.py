@@ -19,6 +19,7 @@ def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
 
 RECIPES = {
     "tiny": _recipe("tiny", 64, steps=100),
+    "cpu": _recipe("tiny", 128, steps=1200),
     "1m": _recipe("1m", 128, steps=400),
     "30m": _recipe("30m", 1024, steps=5000),
     "55m": _recipe("55m", 2048, steps=5000),
@@ -62,7 +63,7 @@ RECIPES = {
 
 def recipe(name: str | None = None, device: str = "auto") -> PretrainConfig:
     """The named recipe, or the one that suits the device."""
-    name = name or ("30m" if pick_device(device).type == "cuda" else "1m")
+    name = name or ("30m" if pick_device(device).type == "cuda" else "cpu")
     if name not in RECIPES:
         raise ValueError(f"no preset {name!r}; choose from {', '.join(RECIPES)}")
     return RECIPES[name]

@@ -13,6 +13,7 @@ from palm_flash.training import world
 from palm_flash.training.context import Context
 
 ON_DEVICE_BYTES = 2**28  # a larger text stays memory-mapped, and each batch is copied over
+MAX_SHUFFLED = 2**20  # more windows are shuffled in groups, so that the order takes little memory
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -26,7 +27,9 @@ class Windows:
 
     def __init__(self, tokens: np.ndarray, length: int, seed: int, device: torch.device) -> None:
         self.tokens, self.length, self.seed, self.device = tokens, length, seed, device
-        self.per_pass = max((len(tokens) - 1) // length - 1, 1)
+        count = max((len(tokens) - 1) // length - 1, 1)
+        self.group = -(-count // MAX_SHUFFLED)
+        self.per_pass = count - count % self.group
         self.on_device = None
         if device.type == "cuda" and tokens.nbytes <= ON_DEVICE_BYTES:
             self.on_device = torch.tensor(
@@ -45,9 +48,10 @@ class Windows:
         if self._order[0] != number:
             random = np.random.default_rng([self.seed, number])
             offset = int(random.integers(len(self.tokens) - self.per_pass * self.length))
-            self._order = number, offset, random.permutation(self.per_pass)
+            self._order = number, offset, random.permutation(self.per_pass // self.group)
         _, offset, order = self._order
-        return offset + int(order[place]) * self.length
+        sweep, place = divmod(place, len(order))  # each sweep takes another window of every group
+        return offset + (int(order[place]) * self.group + (sweep + place) % self.group) * self.length
 
 
 @torch.no_grad()

@@ -56,7 +56,7 @@ class TrainConfig:
 
     log_every: int = 20
     eval_every: int = 0
-    """Steps between evaluations; 0 for one at each fifth of the run."""
+    """Steps between evaluations; 0 for one at each fifth of the run, unless that would outlast the training."""
     save_every: int = 0
     """Steps between checkpoints; 0 for one every five minutes."""
     tensorboard: bool = False

@@ -13,7 +13,9 @@ from palm_flash.tasks.windows import Windows, bits_per_byte
 
 
 @pytest.mark.parametrize("size", [11, 20, 21, 1000])
-def test_each_pass_takes_windows_that_do_not_overlap(device, size):
+@pytest.mark.parametrize("shuffled", [2**20, 14])
+def test_each_pass_takes_windows_that_do_not_overlap(device, size, shuffled, monkeypatch):
+    monkeypatch.setattr("palm_flash.tasks.windows.MAX_SHUFFLED", shuffled)
     windows = Windows(np.arange(size, dtype=np.uint16), 10, 0, device)
     first, second = windows.take(range(2 * windows.per_pass)).chunk(2)
     for one_pass in (first, second):
@@ -42,3 +44,10 @@ def test_regularisation_follows_the_passes_over_the_corpus_unless_it_is_set():
     once, often = resolved(1), resolved(30)
     assert once[0] == 0 < often[0] and once[1] < often[1]
     assert resolved(30, dropout=0.0)[0] == 0
+
+
+@pytest.mark.parametrize(("steps", "eval_every"), [(5, 5), (100, 0)])
+def test_a_run_much_shorter_than_its_evaluations_evaluates_once(steps, eval_every):
+    base = replace(recipe("tiny"), data=str(ROOT / "LICENSE"), seq_len=4)
+    loop = pretraining_loop(replace(base, train=replace(base.train, steps=steps, batch_size=1, device="cpu")))
+    assert loop.config.eval_every == eval_every

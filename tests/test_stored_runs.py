@@ -1,0 +1,37 @@
+"""What a released version wrote must open in every later one. Add fixtures for a new format; never remake these."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, relative_error
+
+from palm_flash import PaLM, RewardModel
+from palm_flash.cli import main
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@pytest.fixture
+def expected():
+    return load_file(FIXTURES / "expected-v1.safetensors")
+
+
+def test_a_version_1_run_gives_its_stored_logits(expected):
+    palm = PaLM.from_pretrained(FIXTURES / "run-v1")
+    assert palm.tokenizer.encode("3 and 4 make") == expected["tokens"][0].tolist()
+    assert relative_error(palm(expected["tokens"]), expected["logits"]) < 1e-5
+
+
+def test_a_version_1_run_resumes_to_the_weights_of_an_unbroken_one(expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    main(["pretrain", "--out", "run-v1", "--resume"])
+    assert relative_error(expected["logits"], expected["resumed_logits"]) > 0.05
+    assert relative_error(PaLM.from_pretrained("run-v1")(expected["tokens"]), expected["resumed_logits"]) < 1e-4
+
+
+def test_a_version_1_reward_model_gives_its_stored_score(expected):
+    reward = RewardModel.from_pretrained(FIXTURES / "reward-v1")
+    score = reward.score(expected["tokens"], prompt_mask=torch.arange(12)[None] < 5)
+    assert relative_error(score, expected["score"]) < 1e-5
