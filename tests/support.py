@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from palm_flash import PaLM
+from palm_flash.training.parallel import FSDP_ON_CPU
 
 ROOT = Path(__file__).parent.parent
 # Relative error that rounding alone explains, for one attention call or a model of a few blocks.
@@ -38,3 +40,6 @@ def chi_square_excess(tokens, probabilities):
     counts, expected = (torch.cat((t[common], t[~common].sum()[None])) for t in (counts, expected))
     statistic, degrees = ((counts - expected) ** 2 / expected.clamp(min=1)).sum().item(), max(len(counts) - 1, 1)
     return ((statistic / degrees) ** (1 / 3) - 1 + 2 / (9 * degrees)) / (2 / (9 * degrees)) ** 0.5
+
+
+needs_fsdp = pytest.mark.skipif(not FSDP_ON_CPU, reason="this PyTorch cannot run FSDP2 on a CPU")

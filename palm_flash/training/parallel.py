@@ -20,6 +20,7 @@ from palm_flash.training.config import TrainConfig
 from palm_flash.training.task import Task
 
 Result = TypeVar("Result")
+FSDP_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # FSDP2 calls it; PyTorch 2.6 lacks it
 
 
 class Alone:
@@ -50,6 +51,8 @@ class Sharded(Alone):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        if device.type == "cpu" and not FSDP_ON_CPU:
+            raise ValueError(f"PyTorch {torch.__version__} cannot run fsdp on a CPU; use --parallel ddp, or upgrade")
         # The fused block does return a view, and nothing writes to it.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .*ParallelBlock.* returned a view")
         self.root: Any = _Root([task.model, task.reference]).float()  # a unit's weights share one dtype

@@ -86,6 +86,7 @@ def test_each_kernel_gives_the_gradients_of_a_softmax_over_more_keys_than_it_saw
         assert relative_error(found, expected) < TOLERANCE[dtype]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="slicing a fake CUDA tensor needs a driver in PyTorch 2.6")
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch, but no GPU")
 @pytest.mark.parametrize(("kernel", "dtype"), CUDA_KERNELS)
 def test_calls_fit_this_versions_cuda_operators(kernel, dtype):

@@ -13,6 +13,7 @@ from palm_flash.checkpoint.atomic import current, replacing
 from palm_flash.checkpoint.export import export
 
 ENTRIES = ("model/a", "model/b", "state/a", "summary")
+COPY_NUMBERS = itertools.count()
 
 
 def save(folder, version):
@@ -29,13 +30,13 @@ def version_in(folder):
 
 def killed_at_each_point(monkeypatch, folder, work):
     """What a kill would leave: a copy of `folder` from just before each call that changes it, and from the end."""
-    copies, numbers, copying = [], itertools.count(), []
+    copies, copying = [], []
 
     def watched(call):
         def copy_and_call(*args, **options):
             if not copying:
                 copying.append(True)
-                copies.append(shutil.copytree(folder, Path(f"{folder}-{next(numbers)}")))
+                copies.append(shutil.copytree(folder, Path(f"{folder}-{next(COPY_NUMBERS)}")))
                 copying.clear()
             return call(*args, **options)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from processes import run_ranks
-from support import TOLERANCE, relative_error, small_palm
+from support import TOLERANCE, needs_fsdp, relative_error, small_palm
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from palm_flash import PaLM
@@ -60,6 +60,7 @@ def train_all(configs):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@needs_fsdp
 def test_several_processes_train_as_one_does(config, ranks):
     cases = {
         2: [("ddp", "muon", 1, 2), ("fsdp", "adamw", 1, 2), ("ddp", "adamw", 2, 1), ("fsdp", "muon", 2, 1)],
@@ -97,6 +98,7 @@ def test_a_ring_gives_the_loss_and_gradients_of_one_process_at_any_length():
         assert max(map(relative_error, found, loss_and_gradient(length, ring=False))) < TOLERANCE[torch.float32]
 
 
+@needs_fsdp
 def test_a_checkpoint_resumes_on_any_number_of_processes(config, tmp_path):
     options = ODD | {"steps": 5, "eval_every": 5}
     whole, run = config("whole", **options), config(resume=True, parallel="fsdp", **options)
@@ -150,6 +152,7 @@ def troubles(config):
     return seen
 
 
+@needs_fsdp
 def test_what_befalls_one_process_is_acted_on_by_all(config):
     first, second = run_ranks(troubles, 2, config(parallel="fsdp"))
     assert first == second
@@ -175,6 +178,7 @@ def blocks_seen(configs):
     return set(seen)
 
 
+@needs_fsdp
 def test_sharded_blocks_train_in_16_bits_with_weights_that_the_kernels_take(config):
     options = ODD | {"optimizer": "adamw", "steps": 2}
     pretrain(alone := config("alone", **options))
@@ -200,5 +204,13 @@ def counted(sent, bucket):
     return allreduce_hook(None, bucket)
 
 
+@needs_fsdp
 def test_ddp_sends_each_gradient_once_and_muon_exchanges_twice_for_each_shape(config):
     assert run_ranks(exchanges, 2, config(None, accumulate=2, depth=6)) == [(1, 4)] * 2
+
+
+def test_fsdp_on_a_cpu_with_too_old_a_pytorch_is_refused(config, monkeypatch):
+    monkeypatch.setattr("palm_flash.training.parallel.FSDP_ON_CPU", False)
+    monkeypatch.setattr("palm_flash.training.parallel.is_sharded", lambda config: True)
+    with pytest.raises(ValueError, match="cannot run fsdp on a CPU"):
+        pretraining_loop(config())

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from processes import CONTEXT
-from support import ROOT, relative_error
+from support import ROOT, needs_fsdp, relative_error
 
 from palm_flash import PaLM
 from palm_flash.cli import main
@@ -69,6 +69,7 @@ def weights(folder):
     return torch.nn.utils.parameters_to_vector(PaLM.from_pretrained(folder).parameters())
 
 
+@needs_fsdp
 def test_torchrun_gives_one_folder_and_one_result(tmp_path):
     environment = os.environ | loopback()
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -83,6 +84,7 @@ def test_torchrun_gives_one_folder_and_one_result(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@needs_fsdp
 def test_the_rest_exit_when_a_process_is_lost_and_the_last_whole_checkpoint_resumes(tmp_path, number):
     """No torchrun watches these processes, just as none would see a death on another machine."""
     args = ["pretrain", *FLAGS, "--out", str(tmp_path / "run"), "--parallel", "fsdp", "--save-every", "2"]
@@ -104,6 +106,7 @@ def test_the_rest_exit_when_a_process_is_lost_and_the_last_whole_checkpoint_resu
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@needs_fsdp
 def test_one_rank_of_fsdp_trains_and_resumes_like_a_plain_process(config, device, optimizer):
     """On a GPU this is NCCL in bf16, with the Triton block."""
     options = {"device": device.type, "optimizer": optimizer, "dim": 128, "heads": 4, "dropout": 0.0, "steps": 6}

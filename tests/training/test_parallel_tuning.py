@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from processes import run_ranks
-from support import relative_error, small_palm
+from support import needs_fsdp, relative_error, small_palm
 
 from palm_flash import RewardModel
 from palm_flash.checkpoint.folder import read_model
@@ -53,6 +53,7 @@ def weights(config):
 
 
 @pytest.mark.distributed
+@needs_fsdp
 def test_two_processes_tune_as_one_does(tmp_path):
     palm = small_palm(num_tokens=256, depth=1)
     palm.save_pretrained(tmp_path / "palm")
