@@ -38,7 +38,8 @@ class Generate(ModelFlags):
     """Continue a prompt, streaming to standard output."""
 
     prompt: str = ""
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None
+    """Unset: 256, or fewer to stay within the length that the run was trained at."""
     sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
     seed: int | None = None
     """Makes the sample repeatable."""
@@ -73,11 +74,12 @@ def run_generate(args: list[str]) -> None:
     flags = parse(Generate, args, "generate")
     palm, tokenizer, autocast = flags.load()
     prompt = tokenizer.encode(flags.prompt)
+    room = (trained_length(flags.model) or 0) - len(prompt)
     generator = torch.Generator().manual_seed(torch.seed() if flags.seed is None else flags.seed)
     with autocast:
         chunks = palm.stream(
             prompt=torch.tensor(prompt or [tokenizer.eos_token]),
-            max_new_tokens=flags.max_new_tokens,
+            max_new_tokens=flags.max_new_tokens or (room if 0 < room < 256 else 256),
             eos_token=tokenizer.eos_token,
             generator=generator,
             **vars(flags.sampling),

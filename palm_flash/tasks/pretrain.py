@@ -38,7 +38,7 @@ class PretrainConfig:
     dropout: float | None = None
     """Sets ff_dropout and residual_dropout. Unset, and with those at 0, it follows the passes over the corpus."""
     sample_tokens: int = 256
-    """Length of the sample shown at each evaluation; 0 for none."""
+    """Length of the sample shown at each evaluation, if seq_len allows; 0 for none."""
     context_parallel: int = 1
     """Under torchrun, split each sequence over this many processes, with ring attention."""
 
@@ -97,10 +97,10 @@ class Pretraining(Task):
     def sample(self) -> str | None:
         if not self.config.sample_tokens:
             return None
-        prompt = self.corpus.valid.tokens[:48].tolist()
-        new = self.model.generate(
-            prompt=torch.tensor(prompt), max_new_tokens=self.config.sample_tokens, temperature=0.8
-        )
+        length = self.config.seq_len  # past the length it was trained at, a model writes noise
+        prompt = self.corpus.valid.tokens[: min(48, length // 4 + 1)].tolist()
+        count = min(self.config.sample_tokens, length + 1 - len(prompt))
+        new = self.model.generate(prompt=torch.tensor(prompt), max_new_tokens=count, temperature=0.8)
         return self.tokenizer.decode(prompt + new.tolist())
 
     def saved(self) -> Saved:

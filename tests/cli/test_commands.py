@@ -50,6 +50,11 @@ def test_generate_streams_a_repeatable_continuation(run, capsys):
     assert texts[0] == texts[1] != texts[2] and texts[0].startswith("Größe")
 
 
+def test_generate_stays_within_the_trained_length_unless_told(run, capsys):
+    main(["generate", "--model", str(run), "--prompt", "x" * 60, "--temperature", "0"])
+    assert len(capsys.readouterr().out) == 64 + len("\n")
+
+
 def test_eval_scores_the_whole_file_at_the_trained_length(run, capsys):
     main(["eval", "--model", str(run), *TEXT])
     result = json.loads(capsys.readouterr().out)
