@@ -19,7 +19,7 @@ def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
 
 RECIPES = {
     "tiny": _recipe("tiny", 64, steps=100),
-    "cpu": _recipe("tiny", 128, steps=1200),
+    "cpu": _recipe("tiny", 128, steps=700),  # on enwik8, scoring its 10 MB takes two cores two more minutes
     "1m": _recipe("1m", 128, steps=400),
     "30m": _recipe("30m", 1024, steps=5000),
     "55m": _recipe("55m", 2048, steps=5000),

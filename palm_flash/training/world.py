@@ -30,7 +30,8 @@ def leave() -> None:
     """Undo `join` after a run that ended well. After a failure this could wait for a process that is gone."""
     global _started_here
     if _started_here:
-        gather(lambda: None)
+        # A gloo thread that holds a Python tensor as the interpreter ends aborts the process. A barrier has none.
+        dist.barrier(device_ids=[torch.cuda.current_device()] if "nccl" in dist.get_backend() else None)
         dist.destroy_process_group()
         _started_here = False
 
