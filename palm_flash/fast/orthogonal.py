@@ -12,7 +12,8 @@ from torch import Tensor
 
 def covers(x: Tensor) -> bool:
     """Whether the kernel has tiles for a stack of matrices, whose offsets it keeps in 32 bits."""
-    return x.dtype == torch.bfloat16 and x.shape[1] % 64 == x.shape[2] % 64 == 0 and x.stride(0) < 2**31
+    has_tiles = x.shape[1] % 64 == x.shape[2] % 64 == 0 and 1 in x.stride()[1:]
+    return x.dtype == torch.bfloat16 and has_tiles and x.stride(0) < 2**31
 
 
 def orthogonalize(maps: Tensor, coefficients: tuple[float, float, float]) -> None:
