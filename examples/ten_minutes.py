@@ -13,15 +13,15 @@ import contextlib
 import io
 import json
 import random
-import re
 import shlex
 import shutil
-import statistics
 import sys
 import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from ten_minutes_report import TUNED, eval_record, read, report
 
 from palm_flash.cli import main as palm_flash
 from palm_flash.cli.flags import plain_errors
@@ -29,7 +29,6 @@ from palm_flash.data.corpus import load_corpus
 from palm_flash.data.documents import Reading
 from palm_flash.data.files import find_files
 from palm_flash.data.tokenizer import ByteTokenizer
-from palm_flash.tasks.shared.accuracy import wilson_interval
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Size:
     kinds: tuple[str, ...]  # of problem
     problems: int  # to train on
     tests: int
-    longest: int  # a problem has from 2 to this many letters or digits
+    longest: int  # a word or a list has from 2 to this many letters or digits
     sft_steps: int
     pretrain: str  # other flags of each command
     sft: str
@@ -49,10 +48,10 @@ class Size:
 SIZES = {
     "full": Size(
         excerpt=None, vocabulary=8192, kinds=("largest", "spell", "sort", "add"),
-        problems=50_000, tests=2000, longest=10, sft_steps=300,
-        pretrain="--preset 30m --heads 4 --dim-head 128 --qk-rmsnorm --batch-size 32 --seconds 150",
+        problems=50_000, tests=2000, longest=10, sft_steps=80,
+        pretrain="--preset books --depth 12 --seconds {seconds}",
         sft="--batch-size 128 --lr 3e-4",
-        grpo="--batch-size 256 --minibatches 2 --lr 5e-5 --seconds 45",
+        grpo="--batch-size 256 --minibatches 2 --optimizer muon --muon-lr 3e-4 --lr 5e-5 --warmup-steps 9 --seconds 45",
     ),
     "tiny": Size(  # this model is too small to sort or add
         excerpt=1_000_000, vocabulary=512, kinds=("largest", "spell"),
@@ -62,7 +61,6 @@ SIZES = {
         grpo="--batch-size 32 --minibatches 2 --lr 5e-4 --optimizer muon --muon-lr 0.002 --steps 120",
     ),
 }  # fmt: skip
-TUNED = ("sft", "grpo", "more-sft")
 
 
 def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
@@ -72,7 +70,8 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     if not (out / "tokenizer/stage.json").exists():
         shutil.rmtree(out / "tokenizer", ignore_errors=True)  # the command never replaces what a killed one left
     run(out / "tokenizer/stage.json", f"tokenizer {corpus} --vocab-size {size.vocabulary} --out {at}/tokenizer")
-    train(out / "pretrain", f"pretrain {corpus} --tokenizer {at}/tokenizer {size.pretrain}")
+    seconds = min(read(out / "task/stage.json")["used"] // 400_000 + 1, 150)  # a short text would be learned by heart
+    train(out / "pretrain", f"pretrain {corpus} --tokenizer {at}/tokenizer {size.pretrain.format(seconds=seconds)}")
 
     # A short SFT teaches it to chat, and to get some problems right: GRPO learns only from answers that it samples.
     worked = f"--data {at}/task/sft.jsonl --valid {at}/task/valid.jsonl {size.sft}"
@@ -96,7 +95,7 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     for name, prompts in (("pretrain", "openings"), ("grpo", "talk")):
         model = f"--model {at}/{name}"
         for file in evals:
-            run(eval_record(out / name, file), f"eval {model} --data {shlex.quote(file)} --batch-size 64")
+            run(eval_record(out / name, file), f"eval {model} --data {shlex.quote(file)} --batch-size 256")
         writing = "--max-new-tokens 48 --temperature 0.8 --seed 0"
         run(out / name / "samples.json", f"generate {model} --prompts {at}/task/{prompts}.jsonl {writing}")
 
@@ -114,14 +113,6 @@ def run(record: Path, command: str) -> None:
             palm_flash(shlex.split(command))
         lines = [json.loads(line) for line in printed.getvalue().splitlines()]
         save(record, [{"command": command, "seconds": time.perf_counter() - start, "lines": lines}])
-
-
-def eval_record(model: Path, file: str) -> Path:
-    return model / ("eval-" + re.sub(r"\W+", "-", file)[-100:] + ".json")
-
-
-def read(path: Path) -> dict:
-    return json.loads(path.read_text())
 
 
 def save(path: Path, rows: list[dict]) -> None:
@@ -145,7 +136,7 @@ def draw_problem(kind: str, length: int, rng: random.Random) -> tuple[list[str],
         word = "".join(rng.choice(("bdfghklmnprstvw", "aeiou")[place % 2]) for place in range(length))
         return [word], f"Spell {word}.", " ".join(word)
     if kind == "add":
-        terms = [str(rng.randrange(10**digits)) for digits in rng.sample((length // 2, length - length // 2), 2)]
+        terms = [str(rng.randrange(100)) for _ in range(2)]
         return terms, f"What is {' + '.join(terms)}?", str(sum(map(int, terms)))
     digits = rng.choices("0123456789"[: rng.randint(2, 10)], k=length)  # else the largest is mostly 9
     if kind == "sort":
@@ -223,85 +214,6 @@ def prepare(args: argparse.Namespace, size: Size) -> str:
     return shlex.join(flags)
 
 
-# The report
-
-
-def report(out: Path, size: Size, evals: list[str]) -> str:
-    task, device = read(out / "task/stage.json"), read(out / "pretrain/summary.json")["versions"]["device"]
-    records = {name: read(out / name / "stage.json") for name in ("tokenizer", "pretrain", *TUNED)}
-    runs = {name: record["lines"][0] for name, record in records.items()}
-    base, tests = runs["pretrain"], [json.loads(line) for line in (out / "task/test.jsonl").read_text().splitlines()]
-    answers = {(name, way): read(out / name / f"{way}.json") for way in ("greedy", "sampled") for name in TUNED}
-    scores = {(name, file): read(eval_record(out / name, file)) for file in evals for name in ("pretrain", "grpo")}
-    samples = {name: read(out / name / "samples.json") for name in ("pretrain", "grpo")}
-
-    seconds = {name: record["seconds"] for name, record in ({"task": task} | records).items()}
-    seconds["evaluation"] = sum(record["seconds"] for group in (answers, scores, samples) for record in group.values())
-    times = [["Stage", "Seconds", "Of those, training", "Steps", "Tokens"]]
-    for name, took in (seconds | {"all": sum(seconds.values())}).items():
-        figures = (took, *(runs.get(name, {}).get(key) for key in ("train_seconds", "steps", "tokens")))
-        times.append([name, *("" if figure is None else f"{figure:,.0f}" for figure in figures)])
-
-    given = {kind: [test["answer"] for test in tests if test["kind"] == kind] for kind in size.kinds}
-    guess = {kind: statistics.mode(texts) for kind, texts in given.items()}
-    hits = {("each kind's commonest answer", ""): [test["answer"] == guess[test["kind"]] for test in tests]}
-    hits |= {key: [line["reward"] for line in record["lines"]] for key, record in answers.items()}
-    accuracy = [["Model", "Decoding", "Accuracy (95% interval)", *(f"{kind} ({len(given[kind])})" for kind in given)]]
-    for (name, way), right in hits.items():
-        shares = (statistics.fmean(hit for hit, test in zip(right, tests) if test["kind"] == kind) for kind in given)
-        accuracy.append([name, way, with_interval(statistics.fmean(right), len(right)), *map("{:.1%}".format, shares)])
-
-    benchmarks = [["Benchmark", "Model", "Accuracy (95% interval)", "Chance"]]
-    for (name, _), record in scores.items():
-        (line,) = record["lines"]
-        score = with_interval(line["accuracy"], line["records"]) if "accuracy" in line else f"{line['bpb']:.3f} bpb"
-        benchmarks.append([line["data"], name, score, f"{line['chance']:.1%}" if "chance" in line else ""])
-
-    replies = [["Problem", "Answer", *TUNED]]
-    for place, test in enumerate(tests[:10]):
-        written = (answers[name, "greedy"]["lines"][place]["completion"] for name in TUNED)
-        replies.append([test["messages"][0]["content"], test["answer"], *written])
-
-    parts = [
-        f"# From {escaped(task['name'])} to a chat model",
-        f"{base['parameters']:,} parameters and a vocabulary of {runs['tokenizer']['vocab_size']:,}, from "
-        f"{task['used']:,} of the corpus's {task['bytes']:,} bytes, on {device}.",
-        "## Times",
-        table(times),
-        "The rest of a stage is loading, compiling, validating and saving. One that was resumed counts its last start.",
-        "## Scores",
-        f"The base model takes {base['valid_bpb']:.3f} bits per byte on the validation split, and "
-        f"{base['test_bpb']:.3f} on the test split. It made {base['passes']:.1f} passes over the training split.",
-        f"The task is synthetic, and no stage trained on its {len(tests):,} test problems. `grpo` and `more-sft` "
-        "each go on from `sft` for the same seconds, on the same problems. Sampling is at temperature 1.",
-        table(accuracy),
-        *([table(benchmarks)] if evals else []),
-        "## Samples",
-        "None is picked. The first ten test problems, decoded greedily:",
-        table(replies),
-    ]
-    for name, record in samples.items():
-        rows = [[line["prompt"], line["completion"]] for line in record["lines"]]
-        parts += [f"`{name}`, at temperature 0.8:", table([["Prompt", "Completion"], *rows])]
-    parts += ["## Curves", *(f"![{n}]({n}/curves.png)" for n in records if (out / n / "curves.png").exists())]
-    commands = "\n".join(f"palm-flash {record['command']}" for record in records.values())
-    return "\n\n".join([*parts, "## Commands", textwrap.indent(commands, "    ")]) + "\n"
-
-
-def with_interval(share: float, count: int) -> str:
-    return "{:.1%} ({:.1%} to {:.1%})".format(share, *wilson_interval(share, count))
-
-
-def table(rows: list[list[str]]) -> str:
-    head, *body = ("| " + " | ".join(map(escaped, row)) + " |" for row in rows)
-    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
-
-
-def escaped(text: str) -> str:
-    """On one line, and with nothing that Markdown would take for markup."""
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True, nargs="+", help="the corpus, as palm-flash pretrain takes it")
@@ -315,7 +227,7 @@ def main() -> None:
     with plain_errors():
         corpus = prepare(args, size)
     stages(out, size, corpus, args.evals)
-    (out / "report.md").write_text(report(out, size, args.evals), encoding="utf-8")
+    (out / "report.md").write_text(report(out, size.kinds, args.evals), encoding="utf-8")
     print(f"Read {out / 'report.md'}, then try: palm-flash chat --model {shlex.quote(str(out / 'grpo'))}")
 
 

@@ -28,7 +28,7 @@ def script(tmp_path, monkeypatch):
 def run(script, monkeypatch):
     """The full size's own flags, with the sizes and lengths cut down."""
     full = script.SIZES["full"]
-    short = {name: re.sub(r"--seconds \d+", "--steps 2", getattr(full, name)) for name in ("pretrain", "grpo")}
+    short = {name: re.sub(r"--seconds \S+", "--steps 2", getattr(full, name)) for name in ("pretrain", "grpo")}
     small = replace(
         full, excerpt=9000, vocabulary=300, problems=100, tests=20, longest=4, sft_steps=2, sft="--batch-size 4",
         pretrain=short["pretrain"] + " --dim 16 --depth 1 --dim-head 8 --seq-len 96 --batch-size 2 --sample-tokens 0",
@@ -54,6 +54,11 @@ def test_every_stage_runs_once_and_is_reported(run, capsys):
     assert more["config"]["train"]["seconds"] == pytest.approx(grpo["train_seconds"], abs=1e-3)
     assert more["config"]["model"] == grpo["config"]["model"]
     assert r"my \<b\> book" in report and "| grpo | sampled |" in report and "| pairs.jsonl | grpo |" in report
+    assert (
+        ("](curves.png)" in report)
+        == Path("my run/curves.png").exists()
+        == bool(importlib.util.find_spec("matplotlib"))
+    )
     assert "only the first 9,000 bytes" in capsys.readouterr().err
     trained, tests = (Path("my run/task", name).read_text().splitlines() for name in ("sft.jsonl", "test.jsonl"))
     seen = "".join([*trained, *(Path("my run/task", name).read_text() for name in ("train.jsonl", "valid.jsonl"))])

@@ -78,6 +78,10 @@ class TrainConfig:
     """Keep the models of this many earlier checkpoints beside the latest, as step-N in the run folder."""
     wandb: bool = False
     """Also log to Weights & Biases. WANDB_PROJECT, WANDB_MODE and its other variables apply."""
+    muon_equalize: bool = False
+    """Scale Muon's update so that every neuron moves as far."""
+    embedding_decay: float = 0.0
+    """Weight decay on the embeddings."""
 
     def __post_init__(self) -> None:
         check_range(self, "steps stop_after accumulate log_every", 1, 2**63, whole=True)
@@ -88,7 +92,7 @@ class TrainConfig:
         if isinstance(self.out, str) and not self.out.strip():
             raise ValueError("out is empty, as from an unset variable; give --out a folder, or leave it out")
         check_range(self, "seed", 0, 2**32, whole=True)
-        check_range(self, "lr muon_lr weight_decay clip", 0)
+        check_range(self, "lr muon_lr weight_decay embedding_decay clip", 0)
         check_range(self, "seconds", 0.001)
         check_range(self, "timeout", 1, 10**6)
         check_range(self, "tokens", 1, 2**63, whole=True)

@@ -75,6 +75,16 @@ def orthogonalize_maps(updates: Tensor, config: PaLMConfig, graphed: bool = Fals
         orthogonalize([view for view in maps if min(view.shape[1:]) == side])
 
 
+def equalize(updates: Tensor) -> None:
+    """In place, give each neuron of matrices (N, rows, columns) the mean size of an orthogonal update's.
+
+    An orthogonal matrix has equal norms along its shorter side only, so some neurons, on the longer, hardly learn.
+    """
+    _, rows, columns = updates.shape
+    norms = torch.linalg.vector_norm(updates, dim=2 if rows >= columns else 1, keepdim=True, dtype=torch.float32)
+    updates.mul_(min(rows / columns, 1) ** 0.5 / norms.clamp(min=1e-6))
+
+
 def advance_momentum(gradient: Tensor, momentum: Tensor, update: Tensor, divisor: Tensor, beta: Tensor) -> None:
     """Fold in the gradient over `divisor`, unless that is not finite, and write the Nesterov step."""
     gradient = torch.where(divisor.isfinite(), gradient.float() / divisor, momentum)
@@ -92,11 +102,11 @@ def apply_update(weight: Tensor, update: Tensor, lr: Tensor, decay: Tensor, cast
 class Muon:
     def __init__(
         self, weights: dict[Tensor, PaLMConfig], weight_decay: float, dtype: torch.dtype, compiled: bool,
-        casts: dict[Tensor, Tensor] | None = None, graphed: bool = False,
+        casts: dict[Tensor, Tensor] | None = None, graphed: bool = False, equalizes: bool = False,
     ) -> None:  # fmt: skip
         """`weights` are blocks' matrices, each with its model's config. `dtype` is the iteration's."""
         self.momenta = {weight: torch.zeros_like(weight) for weight in weights}
-        self.dtype, self.casts, self.graphed = dtype, casts or {}, graphed
+        self.dtype, self.casts, self.graphed, self.equalizes = dtype, casts or {}, graphed, equalizes
         self.decay = torch.tensor(weight_decay, device=next(iter(weights)).device)
         self.advance_momentum = torch.compile(advance_momentum, dynamic=True) if compiled else advance_momentum
         self.apply_update = torch.compile(apply_update, dynamic=True) if compiled else apply_update
@@ -130,7 +140,12 @@ class Muon:
         for weight, update in zip(weights, updates):
             tensors = map(shards.flat, (given[weight], self.momenta[weight], update))
             self.advance_momentum(*tensors, divisor, beta)  # type: ignore[call-arg]
-        shards.share_out(partial(orthogonalize_maps, config=config, graphed=self.graphed), updates, like=weights[0])
+        shards.share_out(partial(self._shape, config), updates, like=weights[0])
         for weight, update in zip(weights, updates):
             cast = shards.flat(self.casts[weight]) if weight in self.casts else None
             self.apply_update(shards.flat(weight), shards.flat(update), lr, self.decay, cast)
+
+    def _shape(self, config: PaLMConfig, updates: Tensor) -> None:
+        orthogonalize_maps(updates, config, self.graphed)
+        if self.equalizes:
+            equalize(updates)

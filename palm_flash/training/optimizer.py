@@ -61,6 +61,9 @@ class Optimizer:
             for linear in palm.layers.modules()
             if isinstance(linear, nn.Linear) and "weight" in linear._parameters and linear.weight.requires_grad
         }
+        embeddings = (palm.token_emb.parameters() for palm in model.modules() if isinstance(palm, PaLM))
+        self.decays: dict[Tensor, float] = {weight: config.embedding_decay for each in embeddings for weight in each}
+        self.decays |= dict.fromkeys(self.matrices, config.weight_decay or 0.0)
         # A compiled update takes a launch for each weight, which is free in a graph alone, and seconds to compile.
         size = sum(weight.numel() for weight in self.weights.values())
         self.adamw_update = None
@@ -79,7 +82,8 @@ class Optimizer:
         self.muon = None
         if config.optimizer == "muon" and self.matrices:
             iteration = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-            self.muon = Muon(self.matrices, config.weight_decay or 0.0, iteration, compiled, self.casts, graphed)
+            decay = config.weight_decay or 0.0
+            self.muon = Muon(self.matrices, decay, iteration, compiled, self.casts, graphed, config.muon_equalize)
         self.moments: dict[Tensor, tuple[Tensor, ...]] = {
             weight: (torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros((), device=device))
             for weight in self.weights.values()
@@ -116,8 +120,8 @@ class Optimizer:
             divisor = divisor * (norm / self.config.clip).clamp(min=1)
         divisor = divisor.where(finite, torch.inf)
         updates = []
-        for decays, decay in (True, self.config.weight_decay or 0.0), (False, 0.0):
-            group = {w: g for w, g in gradients.items() if w in self.moments and (w in self.matrices) == decays}
+        for decay in sorted({0.0, *self.decays.values()}, reverse=True):
+            group = {w: g for w, g in gradients.items() if w in self.moments and self.decays.get(w, 0.0) == decay}
             updates += self._adamw(group, decay, divisor, finite)
         branches = [Branch(f"adamw {i}", self.graphed) for i in range(3)]  # which hides the small kernels' latency
         for i, update in enumerate(reversed(updates)):

@@ -93,6 +93,33 @@ def test_muon_orthogonalises_each_map_of_a_fused_matrix_by_itself():
         assert in_its_basis.diag().min() > 0.6 and in_its_basis.diag().max() < 1.25
 
 
+@pytest.mark.parametrize("shape", [(2, 96, 16), (2, 16, 96)])
+def test_equalizing_gives_every_neuron_the_same_step_and_leaves_a_zero_one_alone(device, shape):
+    updates, along = torch.randn(shape, device=device), 2 if shape[1] > shape[2] else 1
+    updates *= torch.logspace(-3, 0, 96, device=device).unsqueeze(along - 1)
+    updates[1] = 0
+    before = updates.clone()
+    muon.equalize(updates)
+    assert torch.cosine_similarity(updates[0], before[0], dim=along - 1).min() > 0.9999 and not updates[1].any()
+    steps = updates[0].square().mean(dim=along - 1)
+    assert torch.allclose(steps, torch.full_like(steps, 1 / shape[2]))  # as in an orthogonal update
+
+
+def test_each_decay_shrinks_its_own_weights_alone(device):
+    palm, batch = small_palm().to(device), ragged_batch(device)
+
+    def after(**options):
+        step = stepper(copy.deepcopy(palm), optimizer="muon", lr=0.1, muon_lr=0.2, **options)
+        step.optimizer.set_rates(0, 0.5)
+        step([batch])
+        return step.optimizer.weights
+
+    plain, decayed = after(), after(weight_decay=0.8, embedding_decay=0.6)
+    for name, weight in palm.named_parameters():
+        share = 0.08 if "proj" in name else 0.03 if "token_emb" in name else 0
+        assert torch.allclose(plain[name] - decayed[name], share * weight, atol=1e-4), name
+
+
 def test_fp8_without_such_a_gpu_is_a_clear_error():
     with pytest.raises(ValueError, match=r"fp8 needs a GPU of compute capability 8\.9"):
         stepper(small_palm(), fp8=True)
@@ -112,7 +139,13 @@ def losses(loop):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",
-    [{}, {"precision": "fp16"}, {"activation_checkpointing": True}, {"short_share": 0.5, "short_len": 32}],
+    [
+        {},
+        {"precision": "fp16"},
+        {"activation_checkpointing": True},
+        {"short_share": 0.5, "short_len": 32},
+        {"muon_equalize": True, "weight_decay": 2.0, "embedding_decay": 2.0},
+    ],
 )
 def test_the_tuned_path_follows_the_plain_one(config, options):
     options = GPU | {"dropout": 0.0} | options

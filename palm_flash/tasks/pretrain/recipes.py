@@ -47,6 +47,21 @@ RECIPES = {
         weight_decay=0.1,
     ),
     "minute": _recipe("30m", 1024, qk_rmsnorm=True, attn_dropout=0.125, seconds=59.5, dropout=0.13, weight_decay=0.4),
+    # Tuned for about 100 megabytes of prose on an H100, with a --tokenizer of 8,192 tokens.
+    "books": _recipe(
+        "30m",
+        2048,
+        depth=10,
+        heads=4,
+        dim_head=128,
+        ff_mult=2,
+        qk_rmsnorm=True,
+        seconds=60.0,
+        muon_equalize=True,
+        lr=0.003,
+        weight_decay=0.25,
+        embedding_decay=0.3,
+    ),
     # For the whole of enwik8 on an H100, by extrapolation: they have not been run on it.
     "enwik8-10min": _recipe(
         "30m", 1024, data="enwik8", seconds=600.0, batch_size=32, muon_lr=0.015, dropout=0.05, weight_decay=0.05
@@ -66,7 +81,7 @@ RECIPES = {
 
 
 def by_depth(depth: int) -> PretrainConfig:
-    """`--preset dN`: all else follows from the depth, scaled from d8. The constants are not fitted by sweeps."""
+    """`--preset dN`: all else follows from the depth, scaled from d8. benchmarks/sweep.py checks the rates."""
     heads = -(-depth // 2)  # of 128 channels, so the width is about 64 a block
     shape = replace(PRESETS["30m"], depth=depth, dim=128 * max(heads, 1), heads=max(heads, 1), dim_head=128)
     tokens = TOKENS_PER_WEIGHT * (shape.matrix_weights - shape.dim * shape.num_tokens)
@@ -74,7 +89,9 @@ def by_depth(depth: int) -> PretrainConfig:
     rate = (batch_size / 32 * 512 / shape.dim) ** 0.5
     sizes = {name: getattr(shape, name) for name in ("depth", "dim", "heads", "dim_head")}
     rates = {"lr": round(0.004 * rate, 5), "muon_lr": round(0.02 * rate, 4)}
-    return _recipe("30m", 1024, **sizes, **rates, tokens=tokens, batch_size=batch_size)
+    return _recipe(
+        "30m", 1024, **sizes, **rates, qk_rmsnorm=True, muon_equalize=True, tokens=tokens, batch_size=batch_size
+    )
 
 
 def recipe(name: str | None = None, device: str = "auto") -> PretrainConfig:
