@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,8 +15,9 @@ SMALL_BYTES = 16 << 20  # a file up to this size is cheap enough to read at ever
 
 
 def progress(description: str, total: int | None = None) -> tqdm:
-    """A bar that counts bytes, shown only if the work lasts."""
-    return tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=0.5, leave=False)
+    """A bar that counts bytes, shown only if the work lasts. A log file keeps every redraw, so it gets few."""
+    pause = 0.5 if sys.stderr.isatty() else 10
+    return tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=pause, mininterval=pause, leave=False)
 
 
 def write_whole(path: Path, chunks: Iterable[bytes], otherwise: str) -> None:

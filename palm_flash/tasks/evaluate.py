@@ -104,7 +104,7 @@ def _score(palm: PaLM, rows: list[Row], batch_size: int) -> list[list[float]]:
     keys = [(tuple(context), tuple(target)) for context, target in rows]  # equal rows run once, and so tie exactly
     order = sorted(set(keys), key=lambda row: (-len(row[0]) - len(row[1]), row))  # like lengths need little padding
     device, results = palm.token_emb.weight.device, []
-    for first in tqdm(range(0, len(order), batch_size), "scoring", unit="batch", delay=1, leave=False):
+    for first in tqdm(range(0, len(order), batch_size), "scoring", unit="batch", delay=1, leave=False, disable=None):
         batch = order[first : first + batch_size]
         tokens = np.zeros((len(batch), sum(map(len, batch[0]))), np.int64)  # padding on the right needs no mask
         scored = np.zeros(tokens.shape, bool)

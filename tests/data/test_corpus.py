@@ -162,3 +162,15 @@ def test_the_builtin_corpus_is_fixed_mixed_and_announced(capsys, monkeypatch):
     assert np.abs(train - valid).sum() < 0.1
     monkeypatch.setenv("PALM_FLASH_CACHE", "another")
     assert load_corpus(None, BYTES).sha256 == loaded.sha256
+
+
+@pytest.mark.parametrize(("terminal", "redraws"), [(True, 60), (False, 6)])
+def test_a_minute_of_progress_does_not_flood_a_log_file(terminal, redraws, capsys, monkeypatch):
+    second = 0
+    monkeypatch.setattr("tqdm.std.time", lambda: second)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    with cache.progress("reading", 60) as bar:
+        while second < 60:
+            second += 1
+            bar.update()
+    assert capsys.readouterr().err.count("reading") == redraws
