@@ -64,6 +64,15 @@ def test_an_answer_longer_than_the_window_is_scored_whole_up_to_a_limit(palm, ca
         answer(palm, BYTES, [Question("a:1", "choice", "ab", ["c" * 8192, "d"], 0, {})], 8, 2)
 
 
+@pytest.mark.parametrize("trained", [False, True, None])
+@pytest.mark.parametrize("context", ["", "ab"])
+def test_starting_from_an_untrained_end_token_is_said_and_changes_no_score(palm, capsys, trained, context):
+    palm.metadata = {} if trained is None else {"end_token_trained": trained}
+    questions = [Question("a:1", "choice", text, ["c", "d"], 0, {}) for text in (context, "e")]
+    assert answer(palm, BYTES, questions, 8, 2)[0].logprob == pytest.approx(logprob(palm, context, " c"), 1e-4)
+    assert ("1 of 2 records start from the end token" in capsys.readouterr().err) == (trained is False and not context)
+
+
 def test_pairs_report_an_interval_chance_and_groups_and_a_tie_is_half(palm, evaluate):
     pairs = list(zip(texts(30, 0), texts(30, 1)))
     right = sum(logprob(palm, "", " " + good) > logprob(palm, "", " " + bad) for good, bad in pairs)
