@@ -144,10 +144,11 @@ class Loop:
         seed_step(self.config.seed, self.step, stepper.device)
         rate, tokens, setup_seconds = self.config.schedule(self.step, progress), task.tokens, stepper.setup_seconds
         stepper.optimizer.set_rates(self.step, rate)
-        updates = iter(task.updates(self.step, progress))
-        while (batches := self._inference(lambda: next(updates, None))) is not None:
-            stepper(batches)
-            self.batch = batches[-1]
+        with stepper.whole_step():
+            updates = iter(task.updates(self.step, progress))
+            while (batches := self._inference(lambda: next(updates, None))) is not None:
+                stepper(batches)
+                self.batch = batches[-1]
         self.step, self.tokens = self.step + 1, self.tokens + task.tokens - tokens
         self.clock.count(task.tokens - tokens, stepper.setup_seconds - setup_seconds)
         return rate

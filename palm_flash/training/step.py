@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -48,7 +49,7 @@ class Stepper:
         models = list(dict.fromkeys(model for model in (task.model, task.reference) if model is not None))
         self.graphs = graphs.Graphs(models, MAX_GRAPHS, self.parallel.eager_updates)
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
-        self.setup_seconds = 0.0  # spent in updates that compiled or captured, which training time leaves out
+        self.setup_seconds = 0.0  # spent in steps that compiled or captured, which training time leaves out
 
     def describe(self) -> str:
         """How an update is launched, and why."""
@@ -63,6 +64,10 @@ class Stepper:
         """Blocks are compiled inside an update alone, so outside one there is nothing to switch off."""
         return nullcontext()
 
+    def whole_step(self) -> AbstractContextManager:
+        """Around a step and the making of its batches. On a GPU all of the first is setup, since rollouts compile."""
+        return self._as_setup() if self.device.type == "cuda" and not self.setup_seconds else nullcontext()
+
     def __call__(self, batches: list[Batch]) -> None:
         self.optimizer.refresh_casts()
         if self.uses_graphs and self.graphs.find(batches, self._settings()):
@@ -70,9 +75,8 @@ class Stepper:
         elif self.uses_graphs and self.graphs.has_room():
             if not world.joined():  # DDP's hooks hang on the accumulators
                 graphs.renew_accumulators(self.optimizer.weights.values())
-            self._timed(partial(self.graphs.record, self._update, batches, self._forward))
-        elif self.device.type == "cuda" and not self.setup_seconds:
-            self._timed(partial(self._update, batches))
+            with self._as_setup():
+                self.graphs.record(self._update, batches, self._forward)
         else:
             self._update(batches)
 
@@ -113,9 +117,10 @@ class Stepper:
         for name, value in values.items():
             self.sums[name].add_(value.detach())
 
-    def _timed(self, setup: partial) -> None:
+    @contextmanager
+    def _as_setup(self) -> Iterator[None]:
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        setup()
+        origin = time.perf_counter() - self.setup_seconds  # so that setup inside this counts once
+        yield
         torch.cuda.synchronize()
-        self.setup_seconds += time.perf_counter() - start
+        self.setup_seconds = time.perf_counter() - origin

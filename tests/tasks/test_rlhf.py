@@ -1,4 +1,5 @@
 import statistics
+import time
 
 import pytest
 import torch
@@ -91,6 +92,20 @@ def test_in_bf16_ratios_start_at_1_and_the_reward_rises(algorithm, lora):
     assert abs(trainer.history[0]["kl"]) < 0.01
     trainer.train(20)
     assert recent(trainer, "reward") > 1.5 * trainer.history[0]["reward"]
+
+
+@pytest.mark.gpu
+def test_training_seconds_leave_out_the_first_rollouts_and_count_later_ones(monkeypatch):
+    delays, waited, now = [10**6, 10**4], [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(waited))
+
+    def slow(tokens, **masks):
+        waited.append(delays.pop(0) if delays else 0)
+        return share_of_low_tokens(tokens, **masks)
+
+    trainer = build("grpo", False, small_palm(depth=1).cuda(), reward_model=slow)
+    trainer.train(3)
+    assert trainer.loop.stepper.setup_seconds // 10**4 == 100 and trainer.loop.clock.seconds // 10**4 == 1
 
 
 @either_way
