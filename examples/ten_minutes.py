@@ -92,10 +92,11 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
         test = f"generate --model {at}/{name} --prompts {at}/task/test.jsonl {checked} --batch-size 250"
         run(out / name / "greedy.json", f"{test} --temperature 0")
         run(out / name / "sampled.json", f"{test} --seed 0")
+    scoring = "--default-context . --batch-size 256"  # in the corpus, a sentence follows a full stop
     for name, prompts in (("pretrain", "openings"), ("grpo", "talk")):
         model = f"--model {at}/{name}"
         for file in evals:
-            run(eval_record(out / name, file), f"eval {model} --data {shlex.quote(file)} --batch-size 256")
+            run(eval_record(out / name, file), f"eval {model} --data {shlex.quote(file)} {scoring}")
         writing = "--max-new-tokens 48 --temperature 0.8 --seed 0"
         run(out / name / "samples.json", f"generate {model} --prompts {at}/task/{prompts}.jsonl {writing}")
 

@@ -73,7 +73,7 @@ def report(out: Path, kinds: tuple[str, ...], evals: list[str]) -> str:
         f"The task is synthetic, and no stage trained on its {len(tests):,} test problems. `grpo` and `more-sft` "
         "each go on from `sft` for the same seconds, on the same problems. Sampling is at temperature 1.",
         table(accuracy),
-        *([table(benchmarks)] if evals else []),
+        *([table(benchmarks), "A record with no context, as in BLiMP, is scored after a full stop."] if evals else []),
         "## Samples",
         "None is picked. The first ten test problems, decoded greedily:",
         table(replies),

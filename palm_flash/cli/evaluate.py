@@ -1,7 +1,7 @@
 """The eval command."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from palm_flash.cli.flags import parse
@@ -37,6 +37,8 @@ class Evaluate(ModelFlags):
     """FIELD=COLUMN, for records whose fields have other names: query=stem gold=solution."""
     delimiter: str = " "
     """Stands between a record's context and each answer, such as '\\nAnswer: '."""
+    default_context: str = ""
+    """The context of records that have none, such as BLiMP's pairs: '.' for a full stop. Unset: the end token."""
     last_word: bool = False
     """Score the last word of each row's text, as in LAMBADA."""
     by: str | None = None
@@ -49,6 +51,8 @@ class Evaluate(ModelFlags):
             raise ValueError(f"--seq-len {self.seq_len} is over the limit of {MAX_LENGTH:,} tokens; lower it")
         if odd := [pair for pair in self.columns if "=" not in pair]:
             raise ValueError(f"--columns takes FIELD=COLUMN, not {odd[0]!r}")
+        if self.default_context and not unescaped(self.default_context).strip():
+            raise ValueError("--default-context is only white space, which joins the answer; give it as --delimiter")
 
 
 def run_eval(args: list[str]) -> None:
@@ -80,6 +84,8 @@ def _accuracy(
     by = flags.by and folded(flags.by)
     if lacking := [question.where for question in questions if by is not None and by not in question.row]:
         raise ValueError(f"{lacking[0]}: there is no {flags.by!r}; give --by a column that every record has")
+    if context := unescaped(flags.default_context):
+        questions = [given if given.context.strip() else replace(given, context=context) for given in questions]
     answers = answer(palm, tokenizer, questions, length, flags.batch_size, unescaped(flags.delimiter))
     return summary(questions, answers, by)
 
@@ -87,6 +93,8 @@ def _accuracy(
 def _bits(flags: Evaluate, palm: PaLM, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
     if flags.by or flags.delimiter != " ":
         raise ValueError("--by and --delimiter are for a benchmark's records; name their fields with --columns")
+    if flags.default_context:
+        warn("--default-context is not used: this data is a text, and not a benchmark's records")
     text = getattr(load_corpus(flags.data, tokenizer, flags.reading), flags.split)
     if not text.num_bytes:
         raise ValueError(f"--split {flags.split} holds no text; give more")

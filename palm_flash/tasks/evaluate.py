@@ -57,7 +57,10 @@ def answer(
         warn(f"{past:,} of {len(questions):,} records have an answer over {seq_len} tokens, and ran past --seq-len")
     bare = sum(not question.context.strip() for question in questions)
     if bare and palm.metadata.get("end_token_trained") is False:
-        warn(f"{bare:,} of {len(questions):,} records start from the end token, which this model never saw in training")
+        warn(
+            f"{bare:,} of {len(questions):,} records start from the end token, which this model never saw in training; "
+            "--default-context . starts them as a sentence starts in running text"
+        )
     results, answers = iter(_score(palm, rows, batch_size)), []
     for question in questions:
         logprobs, greedy = np.array(list(islice(results, len(question.choices)))).T

@@ -73,6 +73,25 @@ def test_starting_from_an_untrained_end_token_is_said_and_changes_no_score(palm,
     assert ("1 of 2 records start from the end token" in capsys.readouterr().err) == (trained is False and not context)
 
 
+def test_a_default_context_goes_only_to_records_that_have_none(palm, evaluate):
+    rows = [{"query": "ab" * (n % 2), "choices": texts(3, n), "gold": 0} for n in range(40)]
+    found = []
+    for flags, start in (((), ""), (("--default-context", r"a\nb."), "a\nb.")):
+        scores = [[logprob(palm, row["query"] or start, " " + text) for text in row["choices"]] for row in rows]
+        found.append([torch.tensor(own).argmax().item() for own in scores])
+        chosen = [row | {"gold": best} for row, best in zip(rows, found[-1])]
+        assert evaluate(chosen, *flags)["accuracy"] == 1
+    assert found[0] != found[1]
+    with pytest.raises(SystemExit, match="only white space"):
+        evaluate(rows, "--default-context", r"\n")
+
+
+def test_a_default_context_is_said_to_do_nothing_for_a_text(palm, capsys):
+    Path("a.txt").write_text("some words " * 20)
+    main(["eval", "--model", "model", "--device", "cpu", "--data", "a.txt", "--default-context", "."])
+    assert "--default-context is not used" in capsys.readouterr().err
+
+
 def test_pairs_report_an_interval_chance_and_groups_and_a_tie_is_half(palm, evaluate):
     pairs = list(zip(texts(30, 0), texts(30, 1)))
     right = sum(logprob(palm, "", " " + good) > logprob(palm, "", " " + bad) for good, bad in pairs)
