@@ -47,7 +47,7 @@ RECIPES = {
         weight_decay=0.1,
     ),
     "minute": _recipe("30m", 1024, qk_rmsnorm=True, attn_dropout=0.125, seconds=59.5, dropout=0.13, weight_decay=0.4),
-    # Tuned for about 100 megabytes of prose on an H100, with a --tokenizer of 8,192 tokens.
+    # Tuned for about 100 megabytes of prose on an H100, with a --tokenizer of 16,384 tokens.
     "books": _recipe(
         "30m",
         2048,
