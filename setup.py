@@ -14,7 +14,7 @@ EXTRAS = {
     "fp8": ["torchao>=0.17,<0.19"],  # as TORCHAO in training/precision.py
 }
 PEERS = ["transformers", "accelerate", "trl", "peft", "lm-eval", "jinja2", "palm-rlhf-pytorch==0.8.0", "loguru"]
-TOOLS = ["pytest", "hypothesis", "ruff", "mypy", "import-linter"]
+TOOLS = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter"]
 
 setup(
     install_requires=CORE + FILES,

@@ -10,6 +10,9 @@ from palm_flash.fast import chooser, kernels
 gc.set_threshold(100_000)  # the libraries that tests import make millions of objects, and little garbage
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # where Triton is installed, its kernels are then tested on the CPU
+if "PYTEST_XDIST_WORKER" in os.environ:  # with more threads than cores, the workers spin waiting for one another
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
