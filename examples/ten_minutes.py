@@ -47,9 +47,9 @@ class Size:
 
 SIZES = {
     "full": Size(
-        excerpt=None, vocabulary=8192, kinds=("largest", "spell", "sort", "add"),
-        problems=50_000, tests=2000, longest=10, sft_steps=80,
-        pretrain="--preset books --depth 12 --seconds {seconds}",
+        excerpt=None, vocabulary=16_384, kinds=("largest", "spell", "sort", "add"),
+        problems=50_000, tests=2000, longest=10, sft_steps=90,
+        pretrain="--preset books --depth 12 --batch-size 32 --weight-decay 0.4 --seconds {seconds}",
         sft="--batch-size 128 --lr 3e-4",
         grpo="--batch-size 256 --minibatches 2 --optimizer muon --muon-lr 3e-4 --lr 5e-5 --warmup-steps 9 --seconds 45",
     ),
@@ -70,7 +70,7 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     if not (out / "tokenizer/stage.json").exists():
         shutil.rmtree(out / "tokenizer", ignore_errors=True)  # the command never replaces what a killed one left
     run(out / "tokenizer/stage.json", f"tokenizer {corpus} --vocab-size {size.vocabulary} --out {at}/tokenizer")
-    seconds = min(read(out / "task/stage.json")["used"] // 400_000 + 1, 150)  # a short text would be learned by heart
+    seconds = min(read(out / "task/stage.json")["used"] // 400_000 + 1, 200)  # a short text would be learned by heart
     train(out / "pretrain", f"pretrain {corpus} --tokenizer {at}/tokenizer {size.pretrain.format(seconds=seconds)}")
 
     # A short SFT teaches it to chat, and to get some problems right: GRPO learns only from answers that it samples.
