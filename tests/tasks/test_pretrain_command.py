@@ -149,6 +149,12 @@ def test_dropout_says_when_it_replaces_a_rate(capsys):
     assert "replaces ff_dropout=0.2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("share", "length", "warns"), [("0.5", "7", True), ("0.5", "8", False), ("0", "7", False)])
+def test_short_share_says_when_it_has_no_effect(capsys, share, length, warns):
+    main(["pretrain", *NEW, "--data", "b.txt", "--dry-run", "--short-share", share, "--short-len", length])
+    assert (f"short_len={length} does not divide" in capsys.readouterr().err) == warns
+
+
 def test_the_sample_stays_within_the_trained_length(capsys, recwarn):
     main(["pretrain", *NEW, "--data", "b.txt", "--sample-tokens", "99", "--eval-every", "4", "--out", "run"])
     assert "sample" in capsys.readouterr().err and not [w for w in recwarn if "trained at" in str(w.message)]

@@ -61,6 +61,8 @@ def data_size(config: PretrainConfig, corpus: Corpus) -> DataSize:
 def resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, device: torch.device) -> PretrainConfig:
     """The config with nothing left unset: a vocabulary that holds the tokenizer, regularisation and evaluations."""
     model, train = config.model, config.train
+    if config.short_share and config.seq_len % config.short_len:
+        warn(f"short_share has no effect, since short_len={config.short_len} does not divide seq_len={config.seq_len}")
     if model.num_tokens < tokenizer.vocab_size:
         model = replace(model, num_tokens=-(-tokenizer.vocab_size // 128) * 128)  # matrix products prefer round sizes
     if (steps := data_size(config, corpus).steps(train)) is not None:
