@@ -24,6 +24,8 @@ EXAMPLES = {
     "chat": "--model runs/sft",
     "eval": "--model runs/base --data other-book.txt",
     "score": "--model runs/reward --data pairs.jsonl",
+    "judge": "--model runs/ppo --against runs/sft --prompts held-out.txt --judge runs/other-reward",
+    "label": "--model runs/sft --prompts prompts.txt --out pairs.jsonl",
     "inspect": "--data chats.jsonl",
     "tokenizer": "--data book.txt --vocab-size 8192 --out my-tokenizer",
     "quantize": "--model runs/sft --out sft-int8",

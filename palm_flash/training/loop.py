@@ -45,6 +45,8 @@ class Loop:
             self.folder = RunFolder(Path(config.out), self.settings, task.data_hash, task.sources)
             progress |= self.folder.open(config.resume, self.stepper.optimizer.state())
         self.step, self.best = progress["step"], progress["best"]  # best: the evaluation of the model that is kept
+        self.best_weights: dict[str, torch.Tensor] = {}  # where there is no folder to keep them in
+        task.rate_scale = progress.get("rate_scale", task.rate_scale)
         self.clock = Clock(progress["seconds"], progress["tokens"])
         self.tokens = progress.get("trained_tokens", progress["tokens"])  # the clock's leave out steps that compiled
         self.batch: Batch | None = None  # the latest
@@ -85,7 +87,8 @@ class Loop:
                 progress, overdue, signalled = self._agreed(saved_at, signals)
                 progress = max(progress, before)  # a reading can correct the clock's estimate downwards
                 stopping = bool(signalled) or step == config.stop_after
-                evaluates = step % config.eval_every == 0 if config.eval_every else int(progress * 5) > int(before * 5)
+                is_due = int(progress * task.evaluations) > int(before * task.evaluations)
+                evaluates = step % config.eval_every == 0 if config.eval_every else is_due
                 saves = step % config.save_every == 0 if config.save_every else overdue
                 evaluates, saves = evaluates or progress >= 1, saves or stopping or progress >= 1
                 if not (evaluates or saves or step == 1 or step % config.log_every == 0):
@@ -99,6 +102,8 @@ class Loop:
                     if saves or improved:
                         self._save(with_model=improved or self.best is None)
                         saved_at = time.monotonic()
+                    if improved:
+                        self._keep_best(monitor)
                     if evaluates and (progress >= 1 or self.folder is not None):
                         with monitor.optional("the sample"):  # after the save, which a GPU's fault would prevent
                             if (sample := self._held_out(task.sample)) is not None:
@@ -121,10 +126,10 @@ class Loop:
             monitor.say(f"warning: {results['warning']}")
         summary = self._summary(results)
         if monitor.folder is not None:
-            for name, text in self.task.files().items():
-                monitor.folder.ledger.write(name, text)
             monitor.folder.summarize(summary)
         monitor.draw_curves()
+        if conclusion := self.task.conclusion(results):
+            monitor.say(conclusion)
         return summary
 
     def _progress(self) -> float:
@@ -142,7 +147,8 @@ class Loop:
         """Queue one step, and return its share of the peak learning rate."""
         task, stepper = self.task, self.stepper
         seed_step(self.config.seed, self.step, stepper.device)
-        rate, tokens, setup_seconds = self.config.schedule(self.step, progress), task.tokens, stepper.setup_seconds
+        rate = self.config.schedule(self.step, progress) * task.rate_scale
+        tokens, setup_seconds = task.tokens, stepper.setup_seconds
         stepper.optimizer.set_rates(self.step, rate)
         with stepper.whole_step():
             updates = iter(task.updates(self.step, progress))
@@ -188,11 +194,19 @@ class Loop:
         return results
 
     def _is_best(self, results: dict[str, Any]) -> bool:
-        key = self.task.best_by
-        if key is None or (self.best is not None and results[key] <= self.best[key]):
+        merit = self.task.merit(results)
+        if merit is None or (self.best is not None and merit <= self.task.merit(self.best)):
             return False
         self.best = results | {"best_step": self.step}
         return True
+
+    def _keep_best(self, monitor: Monitor) -> None:
+        if self.folder is None:
+            weights = self.stepper.optimizer.weights
+            self.best_weights = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+        elif monitor.folder is not None:
+            for name, text in self.task.files().items():
+                monitor.folder.ledger.write(name, text)
 
     def _save(self, with_model: bool) -> None:
         """Every logged loss is of the weights before an update, so those to be saved get a pass of their own."""
@@ -205,6 +219,7 @@ class Loop:
         if self.folder is not None:
             progress = {"step": self.step, "seconds": self.clock.seconds, "tokens": self.clock.tokens}
             progress |= {"best": self.best, "trained_tokens": self.tokens, "loss": self.loss}
+            progress |= {"rate_scale": self.task.rate_scale}
             self.folder.save(progress, optimizer.state(), self.task.saved() if with_model else None, self.config.keep)
 
     def _summary(self, results: dict[str, Any]) -> dict[str, Any]:

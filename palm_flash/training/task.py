@@ -35,6 +35,8 @@ class Task(ABC):
     flops_per_token = 0  # for MFU; 0 if unknown
     tokens = 0  # `updates` adds the tokens it hands out, over all processes
     best_by: str | None = None  # the saved model is the one with the highest such evaluation; None for the latest
+    evaluations = 5  # spread evenly over the run, unless `eval_every` is set
+    rate_scale = 1.0  # a factor on the scheduled learning rate. A task may change it between steps, and it is resumed
 
     @abstractmethod
     def updates(self, step: int, progress: float) -> Iterable[list[Batch]]:
@@ -51,6 +53,10 @@ class Task(ABC):
     def saved(self) -> Saved:
         """What goes in the run's model folder."""
 
+    def merit(self, results: dict[str, Any]) -> Any:
+        """Ranks evaluations: the model with the highest is the one that is saved. None saves the latest."""
+        return None if self.best_by is None else results[self.best_by]
+
     def report(self) -> dict[str, Any]:
         """More for the log, about the latest steps."""
         return {}
@@ -64,8 +70,12 @@ class Task(ABC):
         return {}
 
     def files(self) -> dict[str, str]:
-        """Texts for the run folder, by file name. The first process is asked, after `finish`."""
+        """Texts about the latest evaluation, by file name. They go in the run folder if that model is the one saved."""
         return {}
+
+    def conclusion(self, results: dict[str, Any]) -> str | None:
+        """The last line of the run: what `results`, which describe the saved model, have shown."""
+        return None
 
     def decline(self, first_loss: float, last_loss: float, results: dict[str, Any]) -> str | None:
         """How the run ended worse than it began, if it did. Each loss is of one batch, so a small rise is noise.

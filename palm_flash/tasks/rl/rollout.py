@@ -135,7 +135,10 @@ class Rollouts(Task):
         return means | ({"unscored": sum(values["unscored"]) / len(recent)} if "unscored" in means else {})
 
     def evaluate(self) -> dict[str, Any]:
-        return {f"valid_{name}": value for name, value in self._held_out()[0].items()}
+        return {f"valid_{name}": value for name, value in self._held_out()[0].items()} | self.finish()
+
+    def merit(self, results: dict[str, Any]) -> int | None:
+        return self.tokens + ("best_step" not in results) if self.data.valid else None
 
     def sample(self) -> str | None:
         tokenizer = self.policy.tokenizer
