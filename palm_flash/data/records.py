@@ -60,10 +60,21 @@ def read_records(path: str | Path, columns: Columns = (), replies: bool = True) 
 
 def read_file(path: str | Path, columns: Columns = (), replies: bool = True, released: bool = False) -> RecordFile:
     """Without `replies` only the prompts matter. `released` reads as version 1 did, for the runs that it began."""
+    known = FIELDS if released else (*names.KNOWN, *names.parse_columns(columns))
+    return _read(str(path), read_rows(Path(path).expanduser(), known, released), columns, replies, released)
+
+
+def from_rows(rows: Iterable[Any], columns: Columns = (), replies: bool = True, name: str = "records") -> RecordFile:
+    """`read_file` for rows in memory, such as a list of dicts or a `datasets.Dataset`. Errors give the row, from 1."""
+    if isinstance(rows, str | bytes | dict):
+        raise ValueError(f"{name} is a {type(rows).__name__}; give a list with a dict for each record")
+    return _read(name, enumerate(rows, 1), columns, replies, False)
+
+
+def _read(path: str, source: Iterable[tuple[int, Any]], columns: Columns, replies: bool, released: bool) -> RecordFile:
     chosen, rows = names.parse_columns(columns), []
-    known = FIELDS if released else (*names.KNOWN, *chosen)
     try:
-        for line, row in read_rows(Path(path).expanduser(), known, released):
+        for line, row in source:
             with _at(line):
                 row = row if isinstance(row, dict) else {"messages" if isinstance(row, list) else "prompt": row}
                 row = _as_released(row) if released else row

@@ -1,7 +1,9 @@
 """Rows from a user's file (JSON Lines, JSON, CSV, TSV, Parquet or plain lines), each with the line it starts on."""
 
+import bz2
 import gzip
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Collection, Iterator
@@ -36,7 +38,7 @@ def read_rows(path: Path, names: Collection[str] = KNOWN, released: bool = False
         return spreadsheets.read_table(_lines(file), set(map(field_name, names)), MAX_CHARACTERS, released)
 
     name = path.name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
+    suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", name)).suffix
     readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": table, ".tsv": table}
     readers[".txt"] = _txt if released else _prompts
     if not path.exists() or path.is_dir():
@@ -46,7 +48,7 @@ def read_rows(path: Path, names: Collection[str] = KNOWN, released: bool = False
         return
     if suffix not in readers:
         raise ValueError(f"{path} is not of a known type; save it as {', '.join(readers)} or .parquet")
-    opener: Any = gzip.open if name.endswith(".gz") else open
+    opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(Path(name).suffix, open)
     try:
         # Bytes that are not UTF-8 come through as surrogates, so that the error can name their line.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
