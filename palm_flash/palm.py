@@ -18,7 +18,6 @@ from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.generation.mixin import Generating
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.configured import Configured
 from palm_flash.layers.dtypes import compute_dtype, widen
 from palm_flash.layers.inputs import next_token_pairs
@@ -35,16 +34,10 @@ class PaLM(Configured, Generating, Pretrained):
     block_class: type[nn.Module] = ParallelBlock  # a subclass can name its own
 
     def __init__(
-        self, *, num_tokens: int, dim: int, depth: int, causal: bool = True,
-        heads: int = 8, dim_head: int = 64, ff_mult: int = 4,
-        attn_dropout: float = 0.0, ff_dropout: float = 0.0, residual_dropout: float = 0.0,
-        qk_rmsnorm: bool = False, rotary_xpos_scale_base: float | None = None, embed_scale: float = 1.0,
-        z_loss: float = 0.0, cross_entropy_ignore_index: int = -100,
-        lora_r: int = 8, finetune_scopes: Sequence[str] = (),
-        flash_attn: bool = True, attn_backend: str = "auto",
-    ) -> None:  # fmt: skip
+        self, *, num_tokens: int, dim: int, depth: int, finetune_scopes: Sequence[str] = (), **options: Any
+    ) -> None:
         super().__init__()
-        self.config = config = PaLMConfig.from_arguments(locals())
+        self.config = config = self.config_class(num_tokens=num_tokens, dim=dim, depth=depth, **options)
         self.token_emb = nn.Embedding(num_tokens, dim)
         self.layers = nn.ModuleList(self.block_class(config) for _ in range(depth))
         self.norm = LayerNorm(dim)
@@ -75,7 +68,8 @@ class PaLM(Configured, Generating, Pretrained):
         options: dict[str, Any] = {"finetune_scope": finetune_scope, "disable_lora": disable_lora, "cache": cache}
         if return_loss:
             total, count = self.summed_loss(tokens, mask, extra_embed=extra_embed, **options)
-            return total / count.clamp(min=1)
+            loss, auxiliary = total / count.clamp(min=1), self.auxiliary_loss()
+            return loss if auxiliary is None else loss + auxiliary
         hidden = self.hidden_states(tokens, mask, extra_embed=extra_embed, **options)
         if return_only_embedding:
             return hidden
@@ -121,6 +115,10 @@ class PaLM(Configured, Generating, Pretrained):
         inputs, targets = next_token_pairs(self.config, tokens, mask, options.pop("extra_embed", None))
         hidden = self.hidden_states(inputs.tokens, inputs.mask, extra_embed=inputs.extra_embed, **options)
         return fast.cross_entropy(self, hidden, targets.to(hidden.device)), (targets >= 0).sum()
+
+    def auxiliary_loss(self) -> Tensor | None:
+        """A subclass's own term for the latest forward pass. Training adds it once to the mean loss, in every stage."""
+        return None
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """Each target's log-probability and each position's entropy; 0 where the target is negative."""

@@ -28,7 +28,8 @@ def empty(kind: Any, saved: Saved, source: str | Path) -> Any:
             return for_real(kind, saved.config)  # the user's constructor reads a tensor's values
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, BeartypeException) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
-        raise ValueError(f"the settings for {source} are invalid: {reason}") from error
+        origin = f" (saved from {saved.architecture})" if saved.architecture else ""
+        raise ValueError(f"the settings for {source}{origin} are invalid: {reason}") from error
 
 
 def empty_like(model: Any) -> nn.Module | None:

@@ -12,7 +12,7 @@ from torch import nn
 from palm_flash.checkpoint.atomic import replacing
 from palm_flash.checkpoint.building import assign, changed, empty, empty_like, flat, for_real, holds_unsaved_tensors
 from palm_flash.checkpoint.export import is_export, read_export
-from palm_flash.checkpoint.folder import Saved, check_replaceable, int8_names, read_model, write_model
+from palm_flash.checkpoint.folder import Saved, check_replaceable, int8_names, is_json, read_model, write_model
 from palm_flash.checkpoint.hub import locate
 from palm_flash.checkpoint.peer import from_peer, is_peer
 from palm_flash.checkpoint.state_dict import check_dtypes, check_scales, check_tensors, read_state_dict
@@ -54,6 +54,8 @@ class Pretrained(nn.Module, ABC):
     def saved(self) -> Saved:
         """What a run stores. It refuses no layer that can be trained through, so that no run loses its result."""
         swapped = None if (rebuilt := empty_like(self)) is None else swapped_layer(self, rebuilt)
+        if odd := next((name for name, value in flat(self.settings()).items() if not is_json(value)), None):
+            swapped = f"the option {odd} is no number, string, list or dictionary"
         own = self.architecture(), dict(self.metadata), self.edit, swapped
         return Saved(self.kind, self.settings(), stored_tensors(self), self.tokenizer, *own)
 
@@ -133,7 +135,9 @@ class Pretrained(nn.Module, ABC):
         own = flat(self.settings())
         saved = self._read(path, own, gamma, reward_lora_scope)
         settings = empty(type(self), saved, path).settings() if saved.config else {}
-        if needed := [f"{k}={v!r}" for k, v in flat(settings).items() if k not in FREE and v != own[k]]:
+        theirs = flat(settings) if saved.config else own
+        if differing := [name for name in theirs | own if name not in FREE and theirs.get(name) != own.get(name)]:
+            needed = (f"{name}={theirs[name]!r}" if name in theirs else f"the default {name}" for name in differing)
             raise ValueError(f"to load {path}, build the model with {', '.join(needed)}, or use from_pretrained")
         if saved.config:
             self._check_class(saved, path)

@@ -169,7 +169,7 @@ def _switched_off(palm: Any) -> str | None:
 
 def _tried(palm: Any, trial: Callable[..., None], device: torch.device, *case: Any) -> str | None:
     """The verdict of `trial`, which is run on first use and again whenever the plain code is replaced."""
-    verdicts, key = _verdicts.setdefault(palm, {}), (trial, device, *case, palm.config, stock.source_identity())
+    verdicts, key = _verdicts.setdefault(palm, {}), (trial, device, *case, repr(palm.config), stock.source_identity())
     if key not in verdicts:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "a trial cannot run inside a CUDA graph"

@@ -227,7 +227,7 @@ def _watches(weight: Tensor | None) -> bool:
 
 
 def _fact(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str, PaLMConfig):
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, PaLMConfig):
         return value
     if isinstance(value, Tensor):
         hooks = _watches(value)

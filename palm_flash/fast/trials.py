@@ -6,7 +6,7 @@ fp32, where a changed epsilon or a soft cap shows, and on values of many sizes. 
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -189,6 +189,7 @@ def _compare_blocks(
 
 def _small(config: PaLMConfig, **changes: Any) -> PaLMConfig:
     """As deep as the model, since an edit may depend on a block's place."""
+    config = PaLMConfig(**{field.name: getattr(config, field.name) for field in fields(PaLMConfig)})
     return replace(config, num_tokens=VOCABULARY, dim=64, heads=2, flash_attn=True, attn_backend="auto", **changes)
 
 

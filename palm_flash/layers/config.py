@@ -1,6 +1,5 @@
 """The shape and options of a PaLM, and the named presets."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from types import NoneType
 from typing import Any, get_args
@@ -87,10 +86,9 @@ class PaLMConfig:
         if not self.flash_attn and self.attn_backend not in ("auto", "reference"):
             raise ValueError(f"attn_backend={self.attn_backend!r} needs flash_attn=True")
 
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "PaLMConfig":
-        """The config among a constructor's arguments."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+    def arguments(self) -> dict[str, Any]:
+        """The fields by name, as the model's constructor takes them."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.init}
 
     @property
     def attn_width(self) -> int:

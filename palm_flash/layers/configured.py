@@ -1,6 +1,7 @@
 """The part of `PaLM` that is about its settings: building one from them, stating them and changing them."""
 
-from dataclasses import asdict, replace
+import inspect
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,19 +19,34 @@ class Configured(Scoped):
     fixed_shapes = False  # a promise that batches come in few shapes, which lets attention use cuDNN
     use_twins = True  # False runs every layer as it is written, still with flash attention
 
+    config_class: type[PaLMConfig] = PaLMConfig  # a subclass's own fields are its options and flags, and are saved
+    _own_arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Note the arguments that a subclass's constructor keeps for itself, which are saved beside the config."""
+        palm, signature = super().__new__(cls), inspect.signature(cls.__init__)
+        given = kwargs | dict(zip(list(signature.parameters)[1:], args))
+        known = {"finetune_scopes", *(field.name for field in fields(cls.config_class))}
+        defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+        changed = {k: v for k, v in given.items() if k not in known and (k not in defaults or v is not defaults[k])}
+        vars(palm)["_own_arguments"] = changed
+        return palm
+
     @classmethod
     def from_config(cls: type[Model], config: PaLMConfig) -> Model:
-        return cls(**asdict(config))
+        return cls(**config.arguments())
 
     @classmethod
     def from_preset(cls: type[Model], name: str, **changes: Any) -> Model:
         if name not in PRESETS:
             raise ValueError(f"no preset {name!r}; choose from {', '.join(PRESETS)}")
-        return cls.from_config(replace(PRESETS[name], **changes))
+        sizes = {size: getattr(PRESETS[name], size) for size in ("num_tokens", "dim", "depth", "heads", "dim_head")}
+        return cls.from_config(cls.config_class(**sizes | changes))
 
     @classmethod
     def from_settings(cls: type[Model], settings: dict[str, Any]) -> Model:
-        options = dict(settings)
+        tuples = {field.name for field in fields(cls.config_class) if "tuple" in str(field.type).lower()}
+        options = {k: tuple(v) if k in tuples and isinstance(v, list) else v for k, v in settings.items()}
         ranks, default_scope = options.pop("finetune_scopes"), options.pop("default_scope")
         palm = cls(**options)
         for scope, rank in ranks.items():
@@ -40,7 +56,7 @@ class Configured(Scoped):
         return palm
 
     def settings(self) -> dict[str, Any]:
-        config = asdict(self.config) | {"attn_backend": "auto"}  # a back end is one machine's choice
+        config = self.config.arguments() | self._own_arguments | {"attn_backend": "auto"}  # one machine's choice
         return config | {"finetune_scopes": self.scope_ranks(), "default_scope": self.default_scope}
 
     def architecture(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from support import randomized, small_palm
 from torch import nn
 
-from palm_flash import PaLM, ParallelBlock, RewardModel
+from palm_flash import PaLM, PaLMConfig, ParallelBlock, RewardModel
 from palm_flash.checkpoint.export import export
 from palm_flash.checkpoint.folder import write_model
 from palm_flash.cli import main
@@ -70,6 +71,64 @@ def test_a_subclass_and_a_reward_model_on_it_come_back_with_what_their_construct
     for folder in ("palm", "reward"):
         header = json.loads(Path(folder, "config.json").read_text())
         assert header["format_version"] == 2 and header["class"] == f"{__name__}:{kind.__name__}"
+
+
+@dataclass(frozen=True)
+class GainConfig(PaLMConfig):
+    gain: float = 1.0
+    windows: tuple[int, ...] = ()
+    qk_rmsnorm: bool = True
+
+
+class Gained(PaLM):
+    config_class = GainConfig
+
+    def logits(self, hidden):
+        return super().logits(hidden) * self.config.gain
+
+    def auxiliary_loss(self):
+        return self.norm.weight.sum()
+
+
+class Shifted(PaLM):
+    def __init__(self, shift=0.0, squash=None, **options):
+        super().__init__(**options)
+        self.shift = shift
+
+    def logits(self, hidden):
+        return super().logits(hidden) + self.shift
+
+
+def test_the_fields_of_a_config_class_are_options_that_are_saved(tokens):
+    palm = randomized(Gained(**SIZES, gain=3.0, windows=(4, 8))).eval()
+    palm.save_pretrained("palm")
+    RewardModel(palm).save_pretrained("reward")
+    loaded = Gained.from_pretrained("palm")
+    assert loaded.config == palm.config == Gained.from_config(palm.config).config
+    assert RewardModel.with_palm_class(Gained).from_pretrained("reward").palm.config == palm.config
+    assert torch.equal(loaded(tokens), palm(tokens)) and Gained.from_pretrained("palm", gain=2.0).config.gain == 2
+    assert Gained.from_preset("tiny", gain=2.0).config == GainConfig(256, 64, 2, heads=2, dim_head=32, gain=2.0)
+    with pytest.raises(ValueError, match=r"build the model with gain=3.0, windows=\(4, 8\)"):
+        Gained(**SIZES).load("palm")
+    with pytest.raises(ValueError, match=r"saved from .*:Gained.*gain"):
+        PaLM.from_pretrained("palm")
+
+
+def test_an_option_of_a_subclass_constructor_is_restored_or_refused_by_name():
+    Shifted(2.0, **SIZES).save_pretrained("shifted")
+    Shifted(**SIZES).save_pretrained("default")
+    assert Shifted.from_pretrained("shifted").shift == 2 and Shifted(**SIZES).settings() == PaLM(**SIZES).settings()
+    with pytest.raises(ValueError, match="build the model with the default shift"):
+        Shifted(shift=2.0, **SIZES).load("default")
+    with pytest.raises(ValueError, match="the option squash"):
+        Shifted(squash=torch.tanh, **SIZES).save_pretrained("squashed")
+
+
+def test_the_auxiliary_loss_is_added_once_to_the_mean_and_not_to_the_sum(tokens):
+    palm = Gained(**SIZES)
+    total, count = palm.summed_loss(tokens)
+    assert palm(tokens, return_loss=True).item() == pytest.approx((total / count).item() + 32)
+    assert PaLM(**SIZES).auxiliary_loss() is None
 
 
 def test_weights_that_a_subclass_ties_come_back_tied(tokens):
