@@ -16,7 +16,7 @@ from support import ROOT
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
-from palm_flash.training.monitor import Monitor
+from palm_flash.runs.monitor import Monitor
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOT_RUN = ("data", "evaluation", "scaling", "benchmarks")  # these need large files, several processes or a GPU

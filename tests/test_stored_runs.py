@@ -11,7 +11,7 @@ from support import ROOT, relative_error
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
-from palm_flash.training.run_folder import stored_progress
+from palm_flash.runs.folder import stored_progress
 
 FIXTURES = ROOT / "tests/fixtures"
 

@@ -1,27 +1,45 @@
-"""Flags to configs. A value comes from a flag, else the --config file, else the resumed run, else the default."""
+"""Flags to configs, and errors to messages.
+
+A value comes from a flag, else from the --config file, else from the run that is resumed, else from the default.
+"""
 
 import argparse
 import filecmp
+import io
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
-from palm_flash.cli import out_folder
-from palm_flash.cli.arguments import from_args, from_file, read_toml
-from palm_flash.cli.errors import plain_errors
-from palm_flash.cli.fields import Flag, Values, build, flags_of
-from palm_flash.training import precision, world
-from palm_flash.training.config import LENGTHS
-from palm_flash.training.ownership import Ledger, check_open, has_checkpoint
-from palm_flash.training.run_folder import stored_progress
-from palm_flash.training.settings import OF_THE_LAUNCH, flatten
+import torch
 
-__all__ = ["parse", "parse_run", "peek", "plain_errors"]
+from palm_flash.cli.arguments import Flag, Values, build, flags_of, from_args, from_file
+from palm_flash.distributed import world
+from palm_flash.extras import MissingExtra
+from palm_flash.runs import numbered
+from palm_flash.runs.folder import stored_progress
+from palm_flash.runs.ownership import Ledger, check_open, has_checkpoint
+from palm_flash.runs.settings import OF_THE_LAUNCH, flatten, read_toml
+from palm_flash.training import precision, user_code
+from palm_flash.training.config import LENGTHS
+
 Config = TypeVar("Config")
 OUT, RESUME = ("train", "out"), ("train", "resume")
+OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
+TRAINING_ADVICE = (
+    "Raise --accumulate, which gives the same update, or add --activation-checkpointing; else lower --batch-size or "
+    "--seq-len, or use a smaller model. Any earlier checkpoint is untouched"
+)
+MEMORY_ADVICE = {
+    **dict.fromkeys(("pretrain", "sft", "reward", "dpo"), TRAINING_ADVICE),
+    **dict.fromkeys(("ppo", "grpo"), f"Lower --minibatches or --max-new-tokens if it was sampling. {TRAINING_ADVICE}"),
+    **dict.fromkeys(("eval", "score"), "Lower --batch-size or --seq-len, or use a smaller model"),
+    "generate": "Lower --batch-size, --num-samples, --best-of or --max-new-tokens, or use a smaller model",
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +83,7 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
     given = layers[0] | given
     out, resume = given.get(OUT), given.get(RESUME, False)
     if resume and OUT not in given:
-        out = out_folder.latest(name)
+        out = numbered.latest(name)
     if resume and out and has_checkpoint(out):
         layers.insert(0, _stored(flags, stored_progress(out)["config"]))
     elif resume and out and given.keys() <= {OUT, RESUME} and (file := Ledger(Path(out)).find("config.toml")):
@@ -82,7 +100,7 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
         if out is not None:
             world.on_first(lambda: check_open(Path(out), resume))
         elif OUT not in given:  # --out None asks for no folder
-            config = replace(config, train=replace(config.train, out=world.on_first(lambda: out_folder.claim(name))))
+            config = replace(config, train=replace(config.train, out=world.on_first(lambda: numbered.claim(name))))
     if name != "pretrain":  # which knows the files behind its folders and patterns, and checks those
         _warn_of_overlap(config)
     return config
@@ -101,6 +119,43 @@ def peek(args: list[str], *names: str) -> argparse.Namespace:
         setattr(given, name, None if text == "None" else text)
     given.resume, given.rest = "--resume" in args or keys.get("resume") is True, given_rest
     return given
+
+
+@contextmanager
+def plain_errors(command: str = "pretrain") -> Iterator[None]:
+    """End the program on a user's mistake with one line. An error in the user's own code keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # a model can write any character
+    format_warning, warnings.formatwarning = warnings.formatwarning, _one_line
+    try:
+        with numbered.removing_unused():
+            yield
+        world.leave()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError, MissingExtra) as error:
+        if user_code.raised(error):
+            raise
+        if isinstance(error, BrokenPipeError):  # the reader, such as head, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        sys.exit("error: " + " ".join(str(error).split("\n")))
+    except (RuntimeError, MemoryError) as error:
+        if world.joined() and (isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)):
+            sys.exit(
+                f"error: rank {world.rank()} lost the other processes ({str(error).splitlines()[0]}). "
+                "Any earlier checkpoint is untouched; go on from it with --resume"
+            )
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
+            sys.exit(f"error: out of memory. {MEMORY_ADVICE.get(command, 'Use a smaller model, or a larger machine')}")
+        raise
+    finally:
+        warnings.formatwarning = format_warning
+
+
+def _one_line(message: Warning | str, *args: Any, **kwargs: Any) -> str:
+    erase_bar = "\r\x1b[K" * sys.stderr.isatty()
+    return f"{erase_bar}warning: {' '.join(str(message).split())}\n"
 
 
 def _about(kind: Any) -> str:

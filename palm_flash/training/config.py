@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
 
+from palm_flash.checkpoint.folder import FORMAT_VERSION
 from palm_flash.layers.config import MAX_SIZE, check_range
+from palm_flash.runs.folder import stored_progress
+from palm_flash.runs.ownership import has_checkpoint
 
 LENGTHS = ("steps", "seconds", "tokens", "epochs")
 
@@ -112,3 +115,10 @@ class TrainConfig:
         """The share of the peak learning rate, `step` steps and `progress` of the way into the run."""
         decay = (1 - progress) / self.decay_share if self.decay_share else 1.0
         return max(min((step + 1) / max(self.warmup_steps, 1), 1.0, decay), 0.0)
+
+
+def began_as(config: TrainConfig) -> int:
+    """The format version that this run began with. A run of version 1 keeps that version's reading of its data."""
+    if config.resume and config.out is not None and has_checkpoint(config.out):
+        return stored_progress(config.out)["format_version"]
+    return FORMAT_VERSION

@@ -12,14 +12,17 @@ import torch
 
 from palm_flash.extras import require
 from palm_flash.generation.mixin import evaluating
-from palm_flash.training import precision, report, shards, world
+from palm_flash.training import precision
+from palm_flash.training import report
+from palm_flash.distributed import shards
+from palm_flash.distributed import world
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
-from palm_flash.training.health import Diverged, Health
-from palm_flash.training.monitor import Monitor
-from palm_flash.training.run_folder import RunFolder
-from palm_flash.training.seeding import own_random_state, seed_step
-from palm_flash.training.signals import exit_for, noting_signals
+from palm_flash.training.stopping import Diverged, Health
+from palm_flash.runs.monitor import Monitor
+from palm_flash.runs.folder import RunFolder
+from palm_flash.training.step import own_random_state, seed_step
+from palm_flash.training.stopping import exit_for, noting_signals
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Batch, Task
 

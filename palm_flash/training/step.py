@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from palm_flash.checkpoint.swapped import described, quantized_layers
 from palm_flash.fast import graphs, kernels
 from palm_flash.fast.update import updating
 from palm_flash.palm import PaLM
-from palm_flash.training import precision, world
+from palm_flash.training import precision
+from palm_flash.distributed import world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.optimizer import Optimizer
 from palm_flash.training.parallel import can_capture, is_sharded, parallelize
@@ -124,3 +126,21 @@ class Stepper:
         yield
         torch.cuda.synchronize()
         self.setup_seconds = time.perf_counter() - origin
+
+
+def seed_step(seed: int, step: int, device: torch.device) -> None:
+    """Dropout and sampling follow from the seed and the step, so a resume has no random state to restore.
+
+    It seeds the CPU and `device` alone: `torch.manual_seed` would take every GPU's state from the caller.
+    """
+    seed = int(np.random.SeedSequence([seed, step, world.rank()]).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def own_random_state(device: torch.device) -> AbstractContextManager:
+    """Gives the caller's random state back at the end."""
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )

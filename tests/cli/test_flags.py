@@ -5,7 +5,7 @@ import pytest
 from palm_flash.cli.flags import parse_run
 from palm_flash.cli.pretrain import pretrain_config
 from palm_flash.tasks.sft import SFTConfig
-from palm_flash.training.settings import as_toml, flatten
+from palm_flash.runs.settings import as_toml, flatten
 
 DRY = ["--dry-run", "--device", "cpu"]
 

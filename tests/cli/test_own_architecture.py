@@ -19,7 +19,7 @@ from support import ROOT, relative_error
 from palm_flash import RewardModel
 from palm_flash.checkpoint.folder import read_model
 from palm_flash.cli import main
-from palm_flash.tasks.shared.user_code import palm_class
+from palm_flash.training.user_code import palm_class
 from palm_flash.training.parallel import FSDP_ON_CPU
 
 ADDED = {"Gated": "layers.0.gate", "Relu": "layers.0.proj_in.weight"}
@@ -41,7 +41,7 @@ TUNING = {
 def run(name, command):
     """What the command prints. It runs as the class `name`, or with None as the stock one."""
     with (
-        mock.patch("palm_flash.training.monitor.Monitor.draw_curves"),
+        mock.patch("palm_flash.runs.monitor.Monitor.draw_curves"),
         mock.patch("palm_flash.tasks.sft.SAMPLE_TOKENS", 2),
         contextlib.redirect_stdout(io.StringIO()) as out,
     ):

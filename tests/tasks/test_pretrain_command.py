@@ -19,7 +19,7 @@ from palm_flash.data import corpus
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.tasks.pretrain import start
 from palm_flash.tasks.pretrain.recipes import recipe
-from palm_flash.training import world
+from palm_flash.distributed import world
 
 SMALL = ["--device", "cpu", "--batch-size", "4", "--sample-tokens", "0", "--steps", "4"]
 NEW = ["--preset", "tiny", "--dim", "16", "--seq-len", "16", *SMALL]
@@ -28,7 +28,7 @@ NEW = ["--preset", "tiny", "--dim", "16", "--seq-len", "16", *SMALL]
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("palm_flash.training.monitor.Monitor.draw_curves", lambda self: None)
+    monkeypatch.setattr("palm_flash.runs.monitor.Monitor.draw_curves", lambda self: None)
     Path("a.jsonl").write_text("".join(json.dumps({"text": f"{n} is the next"}) + "\n" for n in range(100)))
     Path("b.txt").write_text("a plain text, " * 100)
 

@@ -40,4 +40,4 @@ def config(tmp_path):
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """Drawing takes longer than these runs do. The command line's tests keep it."""
-    monkeypatch.setattr("palm_flash.training.monitor.Monitor.draw_curves", lambda self: None)
+    monkeypatch.setattr("palm_flash.runs.monitor.Monitor.draw_curves", lambda self: None)

@@ -8,7 +8,7 @@ import torch
 from palm_flash import PaLM
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 from palm_flash.training.loop import Diverged
-from palm_flash.training.seeding import seed_step
+from palm_flash.training.step import seed_step
 
 
 def weights(config):
@@ -65,7 +65,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(config, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    fill = lambda: monkeypatch.setattr("palm_flash.training.run_folder.write_model", full_disk)  # noqa: E731
+    fill = lambda: monkeypatch.setattr("palm_flash.runs.folder.write_model", full_disk)  # noqa: E731
     with pytest.raises(OSError, match="No space"):
         at_step(pretraining_loop(config(save_every=3)), 4, fill).run()
     assert pretraining_loop(config(resume=True)).step == 3

@@ -16,9 +16,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from palm_flash import PaLM
 from palm_flash.fast import chooser, stock
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
-from palm_flash.training import muon, run_folder, shards, world
-from palm_flash.training.context_parallel import ContextParallel
-from palm_flash.training.monitor import Monitor
+from palm_flash.training import muon
+from palm_flash.runs import folder as run_folder
+from palm_flash.distributed import shards
+from palm_flash.distributed import world
+from palm_flash.distributed.context_parallel import ContextParallel
+from palm_flash.runs.monitor import Monitor
 
 pytestmark = pytest.mark.distributed
 # Nothing divides: 7 rows, 15 tokens, 3 blocks, and on three processes no matrix's rows.

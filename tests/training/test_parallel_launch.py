@@ -15,8 +15,9 @@ from palm_flash import PaLM
 from palm_flash.cli import main
 from palm_flash.fast import block as fused
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
-from palm_flash.training import shards, world
-from palm_flash.training.run_folder import stored_progress
+from palm_flash.distributed import shards
+from palm_flash.distributed import world
+from palm_flash.runs.folder import stored_progress
 
 pytestmark = pytest.mark.distributed
 FLAGS = ["--preset=tiny", "--device=cpu", "--dim=32", "--depth=1", "--seq-len=16", "--batch-size=4", "--dropout=0"]
@@ -25,7 +26,7 @@ FLAGS += ["--steps=6", "--eval-every=6", "--sample-tokens=2", f"--data={ROOT}/LI
 VICTIM = """
 import os, sys
 from palm_flash.cli import main
-from palm_flash.training import run_folder
+from palm_flash.runs import folder as run_folder
 os.environ.update(environment)
 sys.stderr = open(log, "w")
 write, calls = run_folder.write_tensors, []

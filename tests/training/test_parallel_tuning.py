@@ -20,7 +20,7 @@ from palm_flash.tasks.rl.rollout import Rollouts
 from palm_flash.tasks.rl.trainer import rlhf
 from palm_flash.tasks.sft import SFTConfig, sft
 from palm_flash.training.config import TrainConfig
-from palm_flash.training.monitor import Monitor
+from palm_flash.runs.monitor import Monitor
 
 COMMANDS = {SFTConfig: sft, RewardConfig: train_reward, DPOConfig: dpo, PPOConfig: rlhf, GRPOConfig: rlhf}
 

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from palm_flash.tasks.pretrain import pretrain
-from palm_flash.training.run_folder import read_metrics
+from palm_flash.runs.folder import read_metrics
 
 
 @pytest.fixture

@@ -3,20 +3,27 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from palm_flash.fast import graphs
-from palm_flash.training.config import TrainConfig
-
 Item = TypeVar("Item")
 _started_here = False  # a group that the caller started is the caller's to end
 
 
-def join(config: TrainConfig, device: torch.device) -> None:
+class Launch(Protocol):
+    """What `join` needs of a `TrainConfig`."""
+
+    @property
+    def parallel(self) -> str: ...
+
+    @property
+    def timeout(self) -> float: ...
+
+
+def join(config: Launch, device: torch.device) -> None:
     """Under torchrun, meet the other processes, unless that has been done."""
     global _started_here
     if joined() or "RANK" not in os.environ or (os.environ.get("WORLD_SIZE", "1") == "1" and config.parallel != "fsdp"):
@@ -31,7 +38,6 @@ def leave() -> None:
     """Undo `join` after a run that ended well. After a failure this could wait for a process that is gone."""
     global _started_here
     if _started_here:
-        graphs.release_all()  # NCCL cannot shut down while a CUDA graph holds a collective
         # A gloo thread that holds a Python tensor as the interpreter ends aborts the process. A barrier has none.
         dist.barrier(device_ids=[torch.cuda.current_device()] if "nccl" in dist.get_backend() else None)
         dist.destroy_process_group()
@@ -82,7 +88,7 @@ def on_first(work: Callable[[], Item]) -> Item:
 def share(items: Sequence[Item], parts: int = 1, team: int = 1) -> list[Sequence[Item]]:
     """This process's share of `items`, cut into `parts` runs whose sizes differ by at most one.
 
-    Each `team` processes in succession get the same share.
+    `team` is the size of a context-parallel group, whose processes all get the same share.
     """
     pieces, first = size() // team * parts, rank() // team * parts
     return [items[i * len(items) // pieces : (i + 1) * len(items) // pieces] for i in range(first, first + parts)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from palm_flash.training import shards
+from palm_flash.distributed import shards
 
 FILLS = (nn.init.normal_, nn.init.kaiming_uniform_, Tensor.fill_, Tensor.zero_)
 

@@ -1,6 +1,10 @@
-"""Telling a dead run from a live one, so that none is saved or reported as a success."""
+"""How a run ends early: it diverges, and nothing more is saved; or a signal comes, and it saves first."""
 
 import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 EXPLODED = 2**24  # times the first loss: fp32 can then no longer hold a change of that first loss's size
@@ -34,3 +38,26 @@ def _diverged(cause: str) -> NoReturn:
     raise Diverged(
         f"training diverged: {cause}. Any earlier checkpoint is untouched; start again with a lower learning rate"
     )
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, for the loop to save and stop on. A second Ctrl-C stops at once."""
+    signals: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in signals:
+            raise KeyboardInterrupt
+        signals.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import os
+import platform
 import re
 import shutil
 import sys
@@ -21,11 +22,16 @@ from filelock import FileLock, Timeout
 
 from palm_flash.checkpoint.atomic import WRITING, WRITTEN, current, replacing
 
-LEDGER, LOCK = ".palm-flash.json", ".palm-flash.lock"
+LEDGER, LOCK, CLAIM = ".palm-flash.json", ".palm-flash.lock", ".palm-flash.claim-"
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 # Runs of format version 1 have no ledger. Their files are known by what they hold.
 RELEASED_FILES = {"summary.json": b'"data_sha256"', "curves.png": b"Matplotlib", "samples.jsonl": b'"before"'}
+
+
+def this_process() -> str:
+    """A name for this process that differs from machine to machine."""
+    return hashlib.sha256(f"{platform.node()} {os.getpid()}".encode()).hexdigest()[:16]
 
 
 def has_checkpoint(folder: str | Path) -> bool:
@@ -90,6 +96,7 @@ class Ledger:
         self.id: str = stored.get("id") or uuid.uuid4().hex[:16]  # the run's name for a logger
         self.files: dict[str, str] = stored["files"]  # the hash of each as it was written
         self.kept: list[str] = stored.get("kept", [])  # earlier models, oldest first
+        self.writer: str | None = stored.get("writer")  # the process that last wrote here
 
     def write(self, name: str, content: str | bytes) -> None:
         with replacing(self.folder) as staging:
@@ -151,7 +158,8 @@ class Ledger:
         return name
 
     def _stage_self(self, staging: Path) -> None:
-        (staging / LEDGER).write_text(json.dumps({"id": self.id, "files": self.files, "kept": self.kept}, indent=2))
+        stored = {"id": self.id, "writer": this_process(), "files": self.files, "kept": self.kept}
+        (staging / LEDGER).write_text(json.dumps(stored, indent=2))
 
     def _released_files(self) -> dict[str, str]:
         paths = {current(self.folder / name): mark for name, mark in RELEASED_FILES.items()}

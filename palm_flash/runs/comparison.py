@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from palm_flash.extras import require
-from palm_flash.training.settings import OF_THE_LAUNCH
+from palm_flash.runs.settings import OF_THE_LAUNCH
 
 SIGNATURE = "palm-flash compare"  # in a chart's metadata: only a file that has it is ever replaced
 FORMATS = (".png", ".svg", ".pdf")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from palm_flash.training import world
+from palm_flash.distributed import world
 
 
 def is_sliced(tensor: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Training on several processes: how they meet, sliced tensors, sharded initialisation and context parallelism."""

@@ -1,0 +1,185 @@
+"""The run folder: the model, the state that a resume needs, the metrics and the summary.
+
+All processes must see the same folder. The first writes it, except that each writes its own slices of a sharded state.
+"""
+
+import json
+import os
+import re
+import sys
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from palm_flash.checkpoint.atomic import current, replacing
+from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
+from palm_flash.distributed import shards
+from palm_flash.distributed import world
+from palm_flash.runs.ownership import Ledger, CLAIM, check_free, check_open, has_checkpoint, held, this_process
+from palm_flash.runs.settings import as_toml, changed
+
+
+def stored_progress(folder: str | Path) -> dict[str, Any]:
+    """How far the run in `folder` has come, with its settings under "config"."""
+    if not has_checkpoint(folder):
+        raise FileNotFoundError(f"{folder} has no checkpoint; name the folder of a run that has saved")
+    path = current(Path(folder) / "state") / "progress.json"
+    return read_header(path, ("step", "seconds", "tokens", "best", "config", "data_hash"))
+
+
+def trained_length(folder: str | Path) -> int | None:
+    """The sequence length of the run in `folder`, or of the run that kept this model, if it is either."""
+    path = Path(folder)
+    run = path.parent if re.fullmatch(r"step-[\d-]+", path.name) and not has_checkpoint(path) else path
+    return stored_progress(run)["config"].get("seq_len") if has_checkpoint(run) else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl: a kill may have cut the last one short."""
+    path = current(folder / "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+class RunFolder:
+    def __init__(
+        self, path: Path, settings: dict[str, Any], data_hash: str, sources: Mapping[str, str] | None = None
+    ) -> None:
+        self.path, self.metrics = path, path / "metrics.jsonl"
+        self.identity: dict[str, Any] = {"config": json.loads(json.dumps(settings)), "data_hash": data_hash}
+        self.identity["sources"], self.version = dict(sources or {}), FORMAT_VERSION
+        self.ledger = Ledger(path)
+        self._was_held = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """All processes enter, and the first takes the lock. A loop that is not running holds none."""
+        with ExitStack() as stack:
+            world.on_first(lambda: stack.enter_context(self._held()))
+            yield
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with held(self.path):
+            self.ledger = Ledger(self.path)
+            if self._was_held and self.ledger.writer != this_process():
+                raise BlockingIOError(f"another process has taken over the run in {self.path}; resume it to go on")
+            yield
+            self._was_held = True
+
+    def open(self, resume: bool, state: dict[str, Tensor]) -> dict[str, Any]:
+        """The checkpoint's progress, or nothing if the run starts. A run that never saved is resumed by starting it."""
+        world.on_first(lambda: check_open(self.path, resume))  # before the lock's file is made
+        with self.held():
+            if not world.on_first(lambda: resume and has_checkpoint(self.path)):
+                world.on_first(lambda: self.create(restart=resume))
+                return {}
+            progress = self.resume(state)
+            return progress | {"first_loss": world.on_first(lambda: next(iter(self.history()), {}).get("loss"))}
+
+    def create(self, restart: bool = False) -> None:
+        check_free(self.path, restart)
+        if restart:
+            print(f"{self.path} has no checkpoint yet, so the run starts from its first step", file=sys.stderr)
+        self.ledger.id = uuid.uuid4().hex[:16]
+        self._begin_after(0)
+        (self.path / f"{CLAIM}{this_process()}").unlink(missing_ok=True)
+        if self.ledger.is_ours("summary.json"):  # of an attempt that diverged
+            (self.path / "summary.json").unlink()
+
+    def resume(self, state: dict[str, Tensor]) -> dict[str, Any]:
+        """Fill the live tensors in `state` from the checkpoint, and return its progress."""
+        progress = world.gather(lambda: self._read(state))[0]
+        self.version = progress["format_version"]
+        world.on_first(lambda: self._begin_after(progress["step"]))
+        return progress
+
+    def _read(self, state: dict[str, Tensor]) -> dict[str, Any]:
+        progress, folder = stored_progress(self.path), current(self.path / "state")
+        if difference := changed(progress["config"], self.identity["config"]):
+            raise ValueError(f"{self.path} was trained with {difference}; a resume keeps it")
+        for name, digest in progress.get("sources", {}).items():
+            if self.identity["sources"].get(name) != digest:
+                raise ValueError(f"{name} has changed since {self.path} began; restore it, or choose another --out")
+        if progress["data_hash"] != self.identity["data_hash"]:
+            raise ValueError(
+                f"{self.path} was trained on other data, or with another starting model, reward or command; "
+                "resume with the same, or choose another --out"
+            )
+        stored = defaultdict(list)  # each tensor's rows, however many processes wrote them
+        for path in sorted(folder.glob("state-*.safetensors")) or [folder / "state.safetensors"]:
+            for name, piece in read_tensors(path).items():
+                stored[name].append(piece)
+        if {name: shards.joined_shape(p) for name, p in stored.items()} != {name: t.shape for name, t in state.items()}:
+            raise ValueError(
+                f"the checkpoint in {self.path} is of another model or task, or lacks a file; choose another --out"
+            )
+        for name, tensor in state.items():
+            shards.fill(tensor, stored[name])
+        return progress
+
+    def _begin_after(self, step: int) -> None:
+        """Later steps will be logged again."""
+        kept = "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step)
+        with replacing(self.path) as staging:
+            (staging / self.metrics.name).write_text(kept)
+            self.ledger.stage(staging, "config.toml", as_toml(self.identity["config"]))
+
+    def save(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None, keep: int = 0) -> None:
+        """Replace the state, and the model if one is given, as one step that ends once every process has written."""
+        model = model and replace(model, tensors=shards.collect(model.tensors))
+        with ExitStack() as commit:
+            staging = world.on_first(lambda: commit.enter_context(self._saving(keep if model else 0)))
+            world.gather(lambda: self._write(staging, progress, state, model))
+            world.on_first(commit.close)
+
+    @contextmanager
+    def _saving(self, keep: int) -> Iterator[Path]:
+        with replacing(self.path) as staging:
+            yield staging
+            self.ledger.carry_over(staging)
+            if keep and has_checkpoint(self.path):
+                before = stored_progress(self.path)
+                self.ledger.keep_model(staging, before["best"]["best_step"] if before["best"] else before["step"])
+        if keep:
+            self.ledger.drop_models(keep)
+
+    def _write(self, staging: Path, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
+        first, folder = world.rank() == 0, staging / "state"
+        if not staging.is_dir():
+            raise FileNotFoundError(f"rank {world.rank()} does not see {self.path}; put --out on a shared file system")
+        folder.mkdir(exist_ok=True)
+        if any(map(shards.is_sliced, state.values())):
+            path = folder / f"state-{world.rank():05}-of-{world.size():05}.safetensors"
+            write_tensors(path, {name: shards.local(t) for name, t in state.items() if first or shards.is_sliced(t)})
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())  # the commit cannot flush another machine's cache
+        elif first:
+            write_tensors(folder / "state.safetensors", state)
+        if first:
+            header = {"format_version": self.version, **progress, **self.identity}
+            (folder / "progress.json").write_text(json.dumps(header, indent=2) + "\n")
+            if model is not None:
+                write_model(staging / "model", model)
+
+    def log(self, line: dict[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def amend(self, figures: dict[str, Any]) -> None:
+        """Add to the latest line, by writing over its closing brace."""
+        with self.metrics.open("r+b") as file:
+            file.seek(-len("}" + os.linesep), os.SEEK_END)
+            file.write(f", {json.dumps(figures)[1:]}{os.linesep}".encode())
+
+    def history(self) -> list[dict[str, Any]]:
+        return read_metrics(self.path)
+
+    def summarize(self, summary: dict[str, Any]) -> None:
+        self.ledger.write("summary.json", json.dumps(summary, indent=2) + "\n")
