@@ -1,6 +1,6 @@
 """PaLM with flash attention, a reward model and RLHF."""
 
-from palm_flash import _released  # noqa: F401 - it keeps earlier import paths working
+from palm_flash import _released
 from palm_flash.attention import attend, ring_attention, shard_positions, shard_sequence
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.config import PRESETS, PaLMConfig
@@ -21,3 +21,5 @@ __all__ = [
     "shard_positions",
     "shard_sequence",
 ]
+
+_released.install()

@@ -33,5 +33,5 @@ def test_an_old_path_is_the_same_object_as_the_new_one():
     import palm_flash
     from palm_flash import kernels
 
-    assert palm_flash.tasks.recipes.recipe is recipe and kernels is palm_flash.fast.kernels
+    assert palm_flash.tasks.recipes.recipe is recipe and kernels.usable is palm_flash.fast.kernels.usable
     assert palm_flash.generation.graph.release is palm_flash.fast.decoding.release

@@ -1,83 +1,72 @@
-"""Import paths of earlier releases, which keep working. Nothing in the package uses them."""
+"""The import paths of earlier releases, which keep working. Nothing in the package uses them."""
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import sys
+from contextlib import suppress
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-# An old module -> the one that it now is.
+# A module that is gone -> the modules that now hold its names. A package comes before its modules.
 MODULES = {
+    "cli.use": "cli.generate cli.evaluate cli.doctor cli.model_flags",
+    "generation.graph": "_released.graph",
     "kernels": "fast.kernels",
     **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("decode", "fp8", "gemv", "norm", "rotary", "sample")},
     **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("softmax", "swiglu")},
     "layers.fp8": "fast.fp8",
-    "layers.matvec": "fast.matvec",
     "layers.fused": "_released.fused",
-    "generation.graph": "_released.graph",
-    "cli.use": "_released.use",
-    "training.draws": "training.deferred_init",
-    "training.context": "training.context_parallel",
+    "layers.matvec": "fast.matvec",
     "tasks.rlhf": "tasks.rl.trainer",
     **{f"tasks.{name}": f"tasks.pretrain.{name}" for name in ("recipes", "windows")},
     **{f"tasks.{name}": f"tasks.rl.{name}" for name in ("grpo", "ppo", "rollout", "scoring")},
     **{f"tasks.{name}": f"tasks.shared.{name}" for name in ("accuracy", "examples", "loading", "policy")},
     **{f"tasks.{name}": f"tasks.shared.{name}" for name in ("supervised", "tuning")},
+    "training.context": "distributed.context_parallel",
+    "training.draws": "distributed.deferred_init",
+    "training.monitor": "runs.monitor",
+    "training.run_folder": "runs.folder",
+    "training.shards": "distributed.shards",
+    "training.world": "distributed.world",
 }
-# In a module of today, an old name -> MODULE:NAME of what it now is. CLASS.NAME is a method.
+# A name that has left its module or class, or changed -> what it is now.
 NAMES = {
-    "layers.norm": {"compute_dtype": "layers.dtypes:compute_dtype"},
-    "layers.cache": {"KVCache.behind": "layers.cache:KVCache.with_history"},
-    "layers.loss": {name: f"fast.loss:{name}" for name in ("token_logprobs", "summed_cross_entropy", "softmax_rows")},
-    "training.deferred_init": {"Draws": "training.deferred_init:DeferredInit"},
-    "training.context_parallel": {"Context": "training.context_parallel:ContextParallel"},
-    "training.parallel": {"Alone": "training.parallel:SingleProcess"},
-    "tasks.shared.examples": {name: f"tasks.shared.batches:{name}" for name in ("pad", "ROUND_TO")},
+    "layers.cache:KVCache.behind": "layers.cache:KVCache.with_history",
+    **{
+        f"layers.loss:{name}": f"fast.loss:{name}"
+        for name in ("token_logprobs", "summed_cross_entropy", "softmax_rows")
+    },
+    "layers.norm:compute_dtype": "layers.dtypes:compute_dtype",
+    "tasks.examples:pad": "tasks.shared.batches:pad",
+    "training.context:Context": "distributed.context_parallel:ContextParallel",
+    "training.draws:Draws": "distributed.deferred_init:DeferredInit",
+    "training.parallel:Alone": "training.parallel:SingleProcess",
 }
-PACKAGES = {name.rpartition(".")[0] for name in MODULES} - {"", "kernels"}  # where an old module was an attribute
 
 
-def _find(path: str) -> Any:
-    module, _, names = path.partition(":")
-    found = importlib.import_module(f"palm_flash.{module}")
-    for name in filter(None, names.split(".")):
-        found = getattr(found, name)
-    return found
+def _stand_in(old: str, homes: list[str]) -> ModuleType:
+    """A module that imports `homes` only when it is asked for a name, since the kernels need Triton."""
+
+    def find(name: str) -> Any:
+        for home in () if name.startswith("__") else homes:  # tools ask every module for names such as __file__
+            with suppress(ImportError, AttributeError):
+                return getattr(importlib.import_module(home), name)
+        raise AttributeError(f"module {old!r} has no attribute {name!r}; its names are now in {', '.join(homes)}")
+
+    module = ModuleType(old)
+    vars(module)["__getattr__"] = find
+    return module
 
 
-class _Moved(importlib.abc.Loader):
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = _find(MODULES[module.__name__.removeprefix("palm_flash.")])
-
-
-class _WithOldNames(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        place = module.__name__.removeprefix("palm_flash.")
-        old = NAMES.get(place, {})
-        for kind, _, method in (name.partition(".") for name in old if "." in name):
-            setattr(getattr(module, kind), method, _find(old[f"{kind}.{method}"]))
-
-        def find(name: str) -> Any:
-            if path := old.get(name) or MODULES.get(f"{place}.{name}"):
-                return _find(path)
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-
-        module.__getattr__ = find  # type: ignore[method-assign]
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        package, _, place = name.partition(".")
-        if package == "palm_flash" and place in MODULES:
-            return importlib.machinery.ModuleSpec(name, _Moved())
-        if package != "palm_flash" or not (place in NAMES or place in PACKAGES):
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _WithOldNames(name, spec.loader.path)
-        return spec
-
-
-sys.meta_path.insert(0, _Finder())
+def install() -> None:
+    """Put each old module in `sys.modules`, where `import` looks first, and each old name in its old place."""
+    for place, places in MODULES.items():
+        old, homes = f"palm_flash.{place}", [f"palm_flash.{home}" for home in places.split()]
+        is_loaded = len(homes) == 1 and homes[0] in sys.modules and not hasattr(sys.modules[homes[0]], "__path__")
+        sys.modules[old] = sys.modules[homes[0]] if is_loaded else _stand_in(old, homes)
+        package, _, name = old.rpartition(".")
+        setattr(importlib.import_module(package), name, sys.modules[old])
+    for old, new in NAMES.items():
+        module, _, path = old.partition(":")
+        owner, _, name = path.rpartition(".")
+        setattr(resolve_name(f"palm_flash.{module}:{owner}"), name, resolve_name(f"palm_flash.{new}"))

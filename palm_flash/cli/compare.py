@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from palm_flash.runs.settings import read_toml
 from palm_flash.cli.flags import parse
 from palm_flash.runs.comparison import Run, differences, draw, table
-from palm_flash.runs.ownership import Ledger, has_checkpoint
 from palm_flash.runs.folder import read_metrics, stored_progress
-from palm_flash.runs.settings import flatten
+from palm_flash.runs.ownership import Ledger, has_checkpoint
+from palm_flash.runs.settings import flatten, read_toml
 
 
 @dataclass(frozen=True, kw_only=True)

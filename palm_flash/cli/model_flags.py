@@ -9,9 +9,9 @@ from palm_flash.generation.sampling import Sampling
 from palm_flash.generation.text import as_strings
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.palm import PaLM
+from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.shared.loading import load_for_text
 from palm_flash.training import precision
-from palm_flash.runs.folder import trained_length
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 from palm_flash.cli.flags import parse_run, peek
 from palm_flash.data.tokenizer import load_tokenizer
+from palm_flash.distributed import world
 from palm_flash.tasks.pretrain import PretrainConfig, pretrain
 from palm_flash.tasks.pretrain.recipes import RECIPES, recipe
 from palm_flash.tasks.pretrain.start import continuing
-from palm_flash.distributed import world
 
 
 def pretrain_config(args: list[str]) -> PretrainConfig:

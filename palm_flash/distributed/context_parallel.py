@@ -12,9 +12,9 @@ from torch import Tensor
 
 from palm_flash import fast
 from palm_flash.attention.layouts import length_multiple, shard_sequence
+from palm_flash.distributed import world
 from palm_flash.fast import stock
 from palm_flash.palm import PaLM
-from palm_flash.distributed import world
 
 
 class ContextParallel:

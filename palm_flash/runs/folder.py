@@ -19,9 +19,8 @@ from torch import Tensor
 
 from palm_flash.checkpoint.atomic import current, replacing
 from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
-from palm_flash.distributed import shards
-from palm_flash.distributed import world
-from palm_flash.runs.ownership import Ledger, CLAIM, check_free, check_open, has_checkpoint, held, this_process
+from palm_flash.distributed import shards, world
+from palm_flash.runs.ownership import CLAIM, Ledger, check_free, check_open, has_checkpoint, held, this_process
 from palm_flash.runs.settings import as_toml, changed
 
 

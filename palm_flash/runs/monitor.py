@@ -2,21 +2,21 @@
 
 import importlib
 import io
-import os
-from pathlib import Path
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from palm_flash.extras import require
 from palm_flash.distributed import world
-from palm_flash.runs.settings import flatten
+from palm_flash.extras import require
 from palm_flash.runs.folder import RunFolder
+from palm_flash.runs.settings import flatten
 
 LINE_SECONDS = 10
 ON_THE_BAR = {

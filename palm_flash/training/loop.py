@@ -10,20 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 
+from palm_flash.distributed import shards, world
 from palm_flash.extras import require
 from palm_flash.generation.mixin import evaluating
-from palm_flash.training import precision
-from palm_flash.training import report
-from palm_flash.distributed import shards
-from palm_flash.distributed import world
+from palm_flash.runs.folder import RunFolder
+from palm_flash.runs.monitor import Monitor
+from palm_flash.training import precision, report
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
-from palm_flash.training.stopping import Diverged, Health
-from palm_flash.runs.monitor import Monitor
-from palm_flash.runs.folder import RunFolder
-from palm_flash.training.step import own_random_state, seed_step
-from palm_flash.training.stopping import exit_for, noting_signals
-from palm_flash.training.step import Stepper
+from palm_flash.training.step import Stepper, own_random_state, seed_step
+from palm_flash.training.stopping import Diverged, Health, exit_for, noting_signals
 from palm_flash.training.task import Batch, Task
 
 Result = TypeVar("Result")

@@ -11,11 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from palm_flash.distributed import shards, world
 from palm_flash.fast import kernels, orthogonal
 from palm_flash.fast.streams import Branch
 from palm_flash.layers.config import PaLMConfig
-from palm_flash.distributed import shards
-from palm_flash.distributed import world
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315
 BATCH_ELEMENTS = 2**29  # bounds the memory of one batch

@@ -16,8 +16,8 @@ from packaging.version import Version
 from torch import nn
 
 from palm_flash.checkpoint.swapped import quantized_layers
-from palm_flash.palm import PaLM
 from palm_flash.distributed import world
+from palm_flash.palm import PaLM
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.task import Task
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from palm_flash.training import precision
 from palm_flash.distributed import world
+from palm_flash.training import precision
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.machine import attention_backend, paths, versions

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from palm_flash.checkpoint.swapped import described, quantized_layers
+from palm_flash.distributed import world
 from palm_flash.fast import graphs, kernels
 from palm_flash.fast.update import updating
 from palm_flash.palm import PaLM
 from palm_flash.training import precision
-from palm_flash.distributed import world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.optimizer import Optimizer
 from palm_flash.training.parallel import can_capture, is_sharded, parallelize

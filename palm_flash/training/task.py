@@ -1,9 +1,9 @@
 """What the loop needs from a task: batches, a summed loss with its count, and an evaluation."""
 
 import math
-from dataclasses import dataclass
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 

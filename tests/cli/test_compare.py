@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from support import ROOT
 
 from palm_flash.cli import main
-from palm_flash.runs.monitor import Monitor
 from palm_flash.runs.folder import read_metrics
+from palm_flash.runs.monitor import Monitor
 
 LINE = ["pretrain", "--preset=tiny", "--device=cpu", "--seq-len=16", "--sample-tokens=0", f"--data={ROOT}/LICENSE"]
 

@@ -1,11 +1,12 @@
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from typing import Literal
 
 import pytest
 
-from palm_flash.cli.flags import parse_run
+from palm_flash.cli.flags import parse, parse_run
 from palm_flash.cli.pretrain import pretrain_config
-from palm_flash.tasks.sft import SFTConfig
 from palm_flash.runs.settings import as_toml, flatten
+from palm_flash.tasks.sft import SFTConfig
 
 DRY = ["--dry-run", "--device", "cpu"]
 
@@ -40,6 +41,7 @@ def test_flags_win_over_the_file_and_the_file_over_its_preset(file):
         ("steps = true", "steps must be a whole number"),
         ("steps = [1, 2]", "steps takes one value"),
         ('fp8 = "no"', "fp8 must be true or false"),
+        pytest.param("data = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
         ("data = book.txt", "not TOML.*line 1"),
     ],
 )
@@ -58,3 +60,29 @@ def test_any_text_passes_through_flags_and_the_config_file(file, text):
 def test_released_spellings_still_work():
     config = parse_run(SFTConfig(seq_len=9), [*DRY, "--batch_size=3", "--seq-len", "None", "--no-cuda-graphs"], "sft")
     assert (config.train.batch_size, config.seq_len, config.train.cuda_graphs) == (3, None, False)
+
+
+@pytest.mark.parametrize("line", ["--data a b c", "--data a --seed 1 --data b c", "--data=a b --data=c"])
+def test_a_flag_of_several_values_may_be_repeated(line):
+    assert pretrain_config([*line.split(), *DRY]).data == ("a", "b", "c")
+
+
+def test_the_config_file_repeats_a_setting_that_was_unset(file):
+    config = pretrain_config([*DRY, "--preset", "sprint", "--dropout", "None"])
+    assert pretrain_config([*file(as_toml(asdict(config))), "--preset", "sprint"]).dropout is None
+
+
+@dataclass
+class Limited:
+    limit: float | Literal["auto"] | None = 1.0
+    """A 5% limit."""
+
+
+def test_a_union_takes_each_of_its_members(capsys):
+    limits = [parse(Limited, ["--limit", text], "x").limit for text in ("0.5", "-1e-3", "auto", "None")]
+    assert limits == [0.5, -0.001, "auto", None]
+    with pytest.raises(ValueError, match="--limit must be a number or auto, not 'often'"):
+        parse(Limited, ["--limit", "often"], "x")
+    with pytest.raises(SystemExit):
+        parse(Limited, ["-h"], "x")
+    assert "--limit X|auto A 5% limit. (default: 1.0)" in " ".join(capsys.readouterr().out.split())

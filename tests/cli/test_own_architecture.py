@@ -19,8 +19,8 @@ from support import ROOT, relative_error
 from palm_flash import RewardModel
 from palm_flash.checkpoint.folder import read_model
 from palm_flash.cli import main
-from palm_flash.training.user_code import palm_class
 from palm_flash.training.parallel import FSDP_ON_CPU
+from palm_flash.training.user_code import palm_class
 
 ADDED = {"Gated": "layers.0.gate", "Relu": "layers.0.proj_in.weight"}
 SHORT = "--device cpu --batch-size 4 --steps 4 --eval-every 4"

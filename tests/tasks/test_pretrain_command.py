@@ -17,9 +17,9 @@ from palm_flash.checkpoint.export import to_cohere
 from palm_flash.cli import main
 from palm_flash.data import corpus
 from palm_flash.data.tokenizer import load_tokenizer
+from palm_flash.distributed import world
 from palm_flash.tasks.pretrain import start
 from palm_flash.tasks.pretrain.recipes import recipe
-from palm_flash.distributed import world
 
 SMALL = ["--device", "cpu", "--batch-size", "4", "--sample-tokens", "0", "--steps", "4"]
 NEW = ["--preset", "tiny", "--dim", "16", "--seq-len", "16", *SMALL]

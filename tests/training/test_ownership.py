@@ -13,9 +13,9 @@ from support import ROOT
 from palm_flash import PaLM
 from palm_flash.cli import main
 from palm_flash.cli.pretrain import pretrain_config
-from palm_flash.tasks.pretrain import pretrain, pretraining_loop
-from palm_flash.runs.ownership import ENTRIES, held
 from palm_flash.runs.folder import trained_length
+from palm_flash.runs.ownership import ENTRIES, held
+from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 
 LINE = ["pretrain", "--preset=tiny", "--device=cpu", "--seq-len=16", "--sample-tokens=0", f"--data={ROOT}/LICENSE"]
 LINE += ["--dim=16", "--depth=1", "--batch-size=2"]

@@ -14,14 +14,13 @@ from support import TOLERANCE, needs_fsdp, relative_error, small_palm
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from palm_flash import PaLM
+from palm_flash.distributed import shards, world
+from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.fast import chooser, stock
+from palm_flash.runs import folder as run_folder
+from palm_flash.runs.monitor import Monitor
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 from palm_flash.training import muon
-from palm_flash.runs import folder as run_folder
-from palm_flash.distributed import shards
-from palm_flash.distributed import world
-from palm_flash.distributed.context_parallel import ContextParallel
-from palm_flash.runs.monitor import Monitor
 
 pytestmark = pytest.mark.distributed
 # Nothing divides: 7 rows, 15 tokens, 3 blocks, and on three processes no matrix's rows.

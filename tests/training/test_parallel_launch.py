@@ -13,11 +13,10 @@ from support import ROOT, needs_fsdp, relative_error
 
 from palm_flash import PaLM
 from palm_flash.cli import main
+from palm_flash.distributed import shards, world
 from palm_flash.fast import block as fused
-from palm_flash.tasks.pretrain import pretrain, pretraining_loop
-from palm_flash.distributed import shards
-from palm_flash.distributed import world
 from palm_flash.runs.folder import stored_progress
+from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 
 pytestmark = pytest.mark.distributed
 FLAGS = ["--preset=tiny", "--device=cpu", "--dim=32", "--depth=1", "--seq-len=16", "--batch-size=4", "--dropout=0"]

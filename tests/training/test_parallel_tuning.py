@@ -12,6 +12,7 @@ from support import needs_fsdp, relative_error, small_palm
 
 from palm_flash import RewardModel
 from palm_flash.checkpoint.folder import read_model
+from palm_flash.runs.monitor import Monitor
 from palm_flash.tasks.dpo import DPOConfig, dpo
 from palm_flash.tasks.reward import RewardConfig, train_reward
 from palm_flash.tasks.rl.grpo import GRPOConfig
@@ -20,7 +21,6 @@ from palm_flash.tasks.rl.rollout import Rollouts
 from palm_flash.tasks.rl.trainer import rlhf
 from palm_flash.tasks.sft import SFTConfig, sft
 from palm_flash.training.config import TrainConfig
-from palm_flash.runs.monitor import Monitor
 
 COMMANDS = {SFTConfig: sft, RewardConfig: train_reward, DPOConfig: dpo, PPOConfig: rlhf, GRPOConfig: rlhf}
 

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from palm_flash.tasks.pretrain import pretrain
 from palm_flash.runs.folder import read_metrics
+from palm_flash.tasks.pretrain import pretrain
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import torch
 from palm_flash.data.corpus import Corpus
 from palm_flash.data.documents import Reading, warn
 from palm_flash.data.tokenizer import Tokenizer
+from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig, check_range
 from palm_flash.training import precision
-from palm_flash.distributed import world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.task import DataSize
 

@@ -11,14 +11,14 @@ import torch
 from palm_flash.checkpoint.pretrained import FREE
 from palm_flash.data.corpus import Corpus, load_corpus
 from palm_flash.data.tokenizer import Tokenizer
+from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import merge_default_scope
+from palm_flash.runs.folder import trained_length
+from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.pretrain.config import PretrainConfig
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
-from palm_flash.distributed import world
-from palm_flash.runs.ownership import has_checkpoint
-from palm_flash.runs.folder import trained_length
 
 SHAPE = [field.name for field in fields(PaLMConfig) if field.name not in FREE]
 RATE_SHARE = 0.25  # of a recipe's learning rates, which are for new weights

@@ -10,22 +10,21 @@ from palm_flash.checkpoint.folder import Saved
 from palm_flash.data.chat import LAYOUT
 from palm_flash.data.corpus import Corpus
 from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
+from palm_flash.distributed import world
+from palm_flash.distributed.context_parallel import ContextParallel
+from palm_flash.distributed.deferred_init import DeferredInit
 from palm_flash.fast import stock
 from palm_flash.palm import PaLM
 from palm_flash.tasks.pretrain.config import PretrainConfig, data_size, resolved
 from palm_flash.tasks.pretrain.start import load_start, shared_corpus
 from palm_flash.tasks.pretrain.windows import Windows, bits_per_byte
-from palm_flash.training.user_code import palm_class
 from palm_flash.training import precision
-from palm_flash.distributed import world
-from palm_flash.distributed.context_parallel import ContextParallel
-from palm_flash.distributed.deferred_init import DeferredInit
+from palm_flash.training.config import began_as
 from palm_flash.training.loop import Loop
 from palm_flash.training.machine import check_batch_fits, check_fits
 from palm_flash.training.parallel import is_sharded
-from palm_flash.training.task import weights_device
-from palm_flash.training.config import began_as
-from palm_flash.training.task import Batch, Loss, Task
+from palm_flash.training.task import Batch, Loss, Task, weights_device
+from palm_flash.training.user_code import palm_class
 
 
 class Pretraining(Task):

@@ -1,0 +1,2 @@
+# FORWARD
+from palm_flash.runs.monitor import Monitor  # noqa: F401
