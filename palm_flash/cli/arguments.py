@@ -182,7 +182,8 @@ def _parser(flags: dict[str, Flag], name: str, about: str, positional: str | Non
     groups = {title: parser.add_argument_group(title) for title in TITLES}
     trains = any(flag.owner is TrainConfig for flag in flags.values())
     docs = {owner: _docstrings(owner) for owner in {flag.owner for flag in flags.values() if with_help}}
-    for flag in flags.values():
+    common = [flags[name] for name in COMMON.split() if trains and name in flags]
+    for flag in common + [flag for flag in flags.values() if flag not in common]:
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if not flag.is_switch:
             options = {"action": "extend", "nargs": "+"} if flag.sequence else {}

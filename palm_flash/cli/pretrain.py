@@ -1,19 +1,27 @@
 """The flags of `train.py` and `palm-flash pretrain`."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from palm_flash.cli.flags import parse_run, peek
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.distributed import world
+from palm_flash.runs import numbered
+from palm_flash.runs.comparison import read_run
 from palm_flash.tasks.pretrain import PretrainConfig, pretrain
+from palm_flash.tasks.pretrain.config import with_model_class
 from palm_flash.tasks.pretrain.recipes import RECIPES, recipe
 from palm_flash.tasks.pretrain.start import continuing
 
 
 def pretrain_config(args: list[str]) -> PretrainConfig:
-    given, others = peek(args, "preset"), peek(args, "device", "model", "num-tokens")
-    default = recipe(given.preset, others.device or "auto")
+    given, others = peek(args, "preset"), peek(args, "device", "model", "num-tokens", "model-class", "out")
+    model_class = others.model_class
+    if others.resume and model_class is None and (out := others.out or numbered.latest("pretrain")):
+        with suppress(FileNotFoundError):  # no run has begun there
+            model_class = read_run(out).settings.get("model_class")
+    default = with_model_class(recipe(given.preset, others.device or "auto"), model_class)
     if others.model:
         default = continuing(default, others.model)
     about = f"Train a PaLM on a corpus. --preset NAME sets the defaults below: {', '.join(RECIPES)}, or dN for depth N."

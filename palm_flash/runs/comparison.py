@@ -1,13 +1,21 @@
 """Runs side by side: the settings that differ, the results, and their curves in one chart."""
 
 import io
-from dataclasses import dataclass
+import itertools
+import statistics
+import textwrap
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from palm_flash.checkpoint.folder import read_json
 from palm_flash.extras import require
-from palm_flash.runs.settings import OF_THE_LAUNCH
+from palm_flash.layers.config import PaLMConfig
+from palm_flash.runs.folder import read_metrics, stored_progress
+from palm_flash.runs.ownership import Ledger, has_checkpoint
+from palm_flash.runs.settings import OF_THE_LAUNCH, flatten, read_toml
 
+WIDTH, CELL_WIDTH = 100, 30  # of the table, in characters
 SIGNATURE = "palm-flash compare"  # in a chart's metadata: only a file that has it is ever replaced
 FORMATS = (".png", ".svg", ".pdf")
 CURVES = ("loss", "reward", "valid_bpb", "valid_loss", "valid_accuracy", "valid_r2", "valid_reward", "valid_kl")
@@ -21,24 +29,109 @@ class Run:
     settings: dict[str, Any]  # by flag name
     results: dict[str, Any]
     metrics: list[dict[str, Any]]
+    own_options: frozenset[str] = frozenset()  # the settings that its model's `config_class` adds
+
+
+def read_run(folder: str) -> Run:
+    path = Path(folder)
+    metrics, progress = read_metrics(path), stored_progress(path) if has_checkpoint(path) else {}
+    summary = read_json(file) if (file := Ledger(path).find("summary.json")) else {}
+    try:
+        config = (progress or summary).get("config") or _first_settings(path)
+        if metrics and "tokens" not in metrics[0]:  # version 1 did not log them, so they follow from the mean step
+            per_step = progress["tokens"] / progress["step"] if progress else 0
+            metrics = [{"tokens": round(line["step"] * per_step)} | line for line in metrics]
+        settings, results = flatten(config), _results(summary, metrics)
+        settings |= {"path": "; ".join(summary["path"].values())} if "path" in summary else {}  # shows an edited model
+        settings |= {"data_hash": progress["data_hash"][:8]} if progress else {}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{folder} has a damaged or foreign metrics.jsonl or summary.json ({error!r})") from error
+    shape = config["model"] if isinstance(config.get("model"), dict) else {}
+    return Run(folder, settings, results, metrics, frozenset(shape) - {field.name for field in fields(PaLMConfig)})
+
+
+def _first_settings(path: Path) -> dict[str, Any]:
+    if (file := Ledger(path).find("config.toml")) is None:
+        raise FileNotFoundError(f"{path} is no run folder; give the --out of a training command")
+    return {name: None if value == "None" else value for name, value in read_toml(file).items()}
+
+
+def _results(summary: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
+    """A run that has not finished gives its latest evaluation."""
+    last = metrics[-1] if metrics else {"step": 0}
+    results: dict[str, Any]
+    if summary and summary["steps"] >= last["step"]:  # else it was resumed since
+        results = {"status": "diverged" if "diverged" in summary else "finished"}
+        results |= {name: value for name, value in summary.items() if type(value) in (int, float) or name == "verdict"}
+    else:
+        results = {"status": "unfinished", "steps": last["step"], "train_seconds": last.get("seconds", 0.0)}
+        results |= {name: value for line in metrics for name, value in line.items() if name.startswith("valid_")}
+    if metrics and results["status"] != "diverged":  # a diverged run's last line is from before it did
+        results |= {"tokens": last["tokens"], "last_loss": last.get("loss")}
+    return results | ({"warning": "worse than it began"} if "warning" in summary else {})
 
 
 def differences(runs: list[Run]) -> list[dict[str, Any]]:
-    """For each run, the settings on which the runs do not all agree. One that a run lacks is left out of the vote."""
+    """For each run, the settings on which the runs do not all agree. A run that is older than a setting has no say."""
     names = dict.fromkeys(name for run in runs for name in run.settings if name not in OF_THE_LAUNCH)
-    values = {name: [run.settings[name] for run in runs if name in run.settings] for name in names}
+    own = {name for run in runs for name in run.own_options}
+    values = {name: [run.settings.get(name) for run in runs if name in run.settings or name in own] for name in names}
     differing = [name for name, seen in values.items() if any(value != seen[0] for value in seen)]
     return [{name: run.settings.get(name) for name in differing} for run in runs]
 
 
 def table(runs: list[Run]) -> str:
-    """A column a run, with the settings above the results."""
-    rows = [["", *(run.name for run in runs)]]
-    for columns in (differences(runs), [run.results for run in runs]):
-        names = dict.fromkeys(name for column in columns for name in column)
-        rows += [[name, *(_cell(column.get(name)) for column in columns)] for name in names] + [[]] * bool(names)
-    widths = [max(len(row[place]) for row in rows if row) for place in range(len(runs) + 1)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows).rstrip()
+    """A column for each group of runs that differ only in their seed. Columns that do not fit go on below."""
+    settings = differences(runs)
+    setting_names = list(settings[0])
+    result_names = list(dict.fromkeys(name for run in runs for name in run.results))
+    columns = [["", *setting_names, "", *result_names]]
+    for group in _groups(runs, settings):
+        column = [_listed([runs[i].name for i in group])]
+        column += [_listed([settings[i][name] for i in group]) for name in setting_names]
+        columns.append([*column, "", *(_spread([runs[i].results.get(name) for i in group]) for name in result_names)])
+    labels, *others = ([textwrap.wrap(cell, CELL_WIDTH) or [""] for cell in column] for column in columns)
+    blocks = [[labels]]
+    for wrapped in others:
+        if sum(_width(each) + 2 for each in blocks[-1]) + _width(wrapped) > WIDTH:
+            blocks.append([labels])
+        blocks[-1].append(wrapped)
+    return "\n\n".join(map(_side_by_side, blocks))
+
+
+def _groups(runs: list[Run], settings: list[dict[str, Any]]) -> list[list[int]]:
+    """The runs' places, by group. A run that stopped early or repeats a seed would distort the mean, and stays out."""
+    groups: list[tuple[tuple, dict[Any, int]]] = []
+    for place, (run, own) in enumerate(zip(runs, settings)):
+        seed, status = run.settings.get("seed"), run.results["status"]
+        splits_by_seed = "valid_share" in run.settings and run.settings.get("valid") is None
+        seeded = ("seed", "data_hash") if splits_by_seed else ("seed",)
+        key = [own[name] for name in own if name not in seeded], status, status == "finished" or run.results["steps"]
+        if (group := next((seeds for other, seeds in groups if other == key and seed not in seeds), None)) is None:
+            groups.append((key, group := {}))
+        group[seed] = place
+    return [list(group.values()) for _, group in groups]
+
+
+def _listed(values: list[Any]) -> str:
+    return ", ".join(dict.fromkeys(map(_cell, values)))
+
+
+def _spread(values: list[Any]) -> str:
+    """The mean and the sample standard deviation of numbers that differ."""
+    if not all(type(value) in (int, float) for value in values) or len(set(values)) == 1:
+        return _listed(values)
+    return f"{_cell(statistics.fmean(values))} ± {_cell(float(f'{statistics.stdev(values):.2g}'))}"
+
+
+def _width(column: list[list[str]]) -> int:
+    return max(len(line) for cell in column for line in cell)
+
+
+def _side_by_side(columns: list[list[list[str]]]) -> str:
+    widths = list(map(_width, columns))
+    lines = (line for row in zip(*columns) for line in itertools.zip_longest(*row, fillvalue=""))
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def draw(runs: list[Run], path: Path, by: str = "step", curves: tuple[str, ...] = ()) -> None:

@@ -10,7 +10,7 @@ import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,20 @@ from torch import Tensor
 from palm_flash.checkpoint.atomic import current, replacing
 from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
 from palm_flash.distributed import shards, world
-from palm_flash.runs.ownership import CLAIM, Ledger, check_free, check_open, has_checkpoint, held, this_process
+from palm_flash.runs.ownership import (
+    CLAIM,
+    STATE_SLICE,
+    Ledger,
+    check_free,
+    check_open,
+    has_checkpoint,
+    held,
+    this_process,
+    warn,
+)
 from palm_flash.runs.settings import as_toml, changed
+
+OWN_OPTIMIZER = "optimizer/"  # begins the names of a state that the user's own optimizer restores for itself
 
 
 def stored_progress(folder: str | Path) -> dict[str, Any]:
@@ -29,7 +41,10 @@ def stored_progress(folder: str | Path) -> dict[str, Any]:
     if not has_checkpoint(folder):
         raise FileNotFoundError(f"{folder} has no checkpoint; name the folder of a run that has saved")
     path = current(Path(folder) / "state") / "progress.json"
-    return read_header(path, ("step", "seconds", "tokens", "best", "config", "data_hash"))
+    progress = read_header(path, ("step", "seconds", "tokens", "best", "config", "data_hash"))
+    if not isinstance(progress["config"], dict) or not isinstance(progress["step"], int):
+        raise ValueError(f"{path} is damaged; restore it from a copy")
+    return progress
 
 
 def trained_length(folder: str | Path) -> int | None:
@@ -42,16 +57,24 @@ def trained_length(folder: str | Path) -> int | None:
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The whole lines of metrics.jsonl: a kill may have cut the last one short."""
     path = current(folder / "metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    with suppress(ValueError, RecursionError):
+        metrics = list(map(json.loads, lines))
+        if all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in metrics):
+            return metrics
+    raise ValueError(f"{path} has a line that is not a logged step; remove that line, or restore the file from a copy")
 
 
 class RunFolder:
     def __init__(
-        self, path: Path, settings: dict[str, Any], data_hash: str, sources: Mapping[str, str] | None = None
-    ) -> None:
+        self, path: Path, settings: dict[str, Any], data_hash: str, sources: Mapping[str, str] | None = None,
+        code: Mapping[str, str] | None = None,
+    ) -> None:  # fmt: skip
+        """`sources` and `code` are hashes by name. A resume refuses changed sources, and warns of changed code."""
         self.path, self.metrics = path, path / "metrics.jsonl"
         self.identity: dict[str, Any] = {"config": json.loads(json.dumps(settings)), "data_hash": data_hash}
-        self.identity["sources"], self.version = dict(sources or {}), FORMAT_VERSION
+        self.identity |= {"sources": dict(sources or {}), "code": dict(code or {})}
+        self.version = FORMAT_VERSION
         self.ledger = Ledger(path)
         self._was_held = False
 
@@ -86,7 +109,7 @@ class RunFolder:
         check_free(self.path, restart)
         if restart:
             print(f"{self.path} has no checkpoint yet, so the run starts from its first step", file=sys.stderr)
-        self.ledger.id = uuid.uuid4().hex[:16]
+        self.ledger.id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
         self._begin_after(0)
         (self.path / f"{CLAIM}{this_process()}").unlink(missing_ok=True)
         if self.ledger.is_ours("summary.json"):  # of an attempt that diverged
@@ -100,7 +123,7 @@ class RunFolder:
         return progress
 
     def _read(self, state: dict[str, Tensor]) -> dict[str, Any]:
-        progress, folder = stored_progress(self.path), current(self.path / "state")
+        progress = stored_progress(self.path)
         if difference := changed(progress["config"], self.identity["config"]):
             raise ValueError(f"{self.path} was trained with {difference}; a resume keeps it")
         for name, digest in progress.get("sources", {}).items():
@@ -111,17 +134,33 @@ class RunFolder:
                 f"{self.path} was trained on other data, or with another starting model, reward or command; "
                 "resume with the same, or choose another --out"
             )
-        stored = defaultdict(list)  # each tensor's rows, however many processes wrote them
-        for path in sorted(folder.glob("state-*.safetensors")) or [folder / "state.safetensors"]:
-            for name, piece in read_tensors(path).items():
-                stored[name].append(piece)
-        if {name: shards.joined_shape(p) for name, p in stored.items()} != {name: t.shape for name, t in state.items()}:
+        for module, digest in progress.get("code", {}).items():
+            if self.identity["code"].get(module, digest) != digest:
+                warn(f"the code in {module} has changed since {self.path} was saved; the run goes on with the new code")
+        stored = self.stored_state()
+        shapes = {name: shards.joined_shape(pieces) for name, pieces in stored.items()}
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(OWN_OPTIMIZER)}
+        if any(name.startswith("weight/") for name in state.keys() ^ stored.keys()) or any(
+            shapes.get(name, tensor.shape) != tensor.shape for name, tensor in state.items()
+        ):
             raise ValueError(
                 f"the checkpoint in {self.path} is of another model or task, or lacks a file; choose another --out"
             )
-        for name, tensor in state.items():
-            shards.fill(tensor, stored[name])
+        for name in state.keys() & stored.keys():
+            shards.fill(state[name], stored[name])
+        if fresh := sorted({name.partition("/")[2] or name for name in state.keys() - stored.keys()}):
+            # An earlier release sorted the weights of a user's own blocks between Muon and AdamW in another way.
+            warn(f"{self.path} has no optimizer state that fits {', '.join(fresh)}, so theirs starts from zero")
         return progress
+
+    def stored_state(self) -> dict[str, list[Tensor]]:
+        """The checkpoint's tensors by name, each in as many pieces as there were processes to write its rows."""
+        folder, stored = current(self.path / "state"), defaultdict(list)
+        slices = sorted(path for path in folder.iterdir() if STATE_SLICE.fullmatch(path.name))
+        for path in slices or [folder / "state.safetensors"]:
+            for name, piece in read_tensors(path).items():
+                stored[name].append(piece)
+        return dict(stored)
 
     def _begin_after(self, step: int) -> None:
         """Later steps will be logged again."""

@@ -49,16 +49,18 @@ class Wandb:
         wandb = importlib.import_module("wandb")
         self.run = wandb.init(
             dir=folder,
-            id=identity,
+            id=os.environ.get("WANDB_RUN_ID") or identity,
             name=os.environ.get("WANDB_NAME") or (folder and folder.resolve().name),
-            resume="allow",
+            resume=os.environ.get("WANDB_RESUME") or "allow",
             reinit="create_new",  # the caller may have a run of their own
             settings=wandb.Settings(console="off"),  # or it wraps our standard output
         )
         self.run.config.update(flatten(settings), allow_val_change=True)
+        # A resume logs the steps since the last save again. wandb's own step only goes up, and would drop them.
+        self.run.define_metric("*", step_metric="step")
 
     def log(self, line: dict[str, Any]) -> None:
-        self.run.log(line, step=line["step"])
+        self.run.log(line)
 
     def close(self, results: dict[str, Any] | None) -> None:
         """`results` is None if the run ended on an error."""

@@ -4,6 +4,7 @@ A folder that has one of the `ENTRIES` is refused. Every other file goes through
 run wrote, and picks another name when the user has a file under the usual one.
 """
 
+import errno
 import hashlib
 import itertools
 import json
@@ -13,20 +14,29 @@ import re
 import shutil
 import sys
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from palm_flash.checkpoint.atomic import WRITING, WRITTEN, current, replacing
+from palm_flash.checkpoint.folder import read_json
+from palm_flash.distributed import world
 
 LEDGER, LOCK, CLAIM = ".palm-flash.json", ".palm-flash.lock", ".palm-flash.claim-"
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+STATE_SLICE = re.compile(r"state-\d{5}-of-\d{5}\.safetensors")
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # Runs of format version 1 have no ledger. Their files are known by what they hold.
 RELEASED_FILES = {"summary.json": b'"data_sha256"', "curves.png": b"Matplotlib", "samples.jsonl": b'"before"'}
+
+
+def warn(text: str) -> None:
+    if world.rank() == 0:
+        print(f"warning: {text}", file=sys.stderr)
 
 
 def this_process() -> str:
@@ -71,6 +81,11 @@ def held(folder: Path) -> Iterator[None]:
             f"the run in {folder} is still going in another process, which holds its lock; "
             "wait for it or stop it, or choose another --out"
         ) from None
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in NO_LOCKS:
+            raise
+        text = f"the file system of {folder} has no locks, so nothing stops a second job from writing to this run"
+        warnings.warn(text, stacklevel=1)
     try:
         yield
     finally:
@@ -82,6 +97,11 @@ def check_open(folder: Path, resume: bool) -> None:
     with held(folder) if (folder / LOCK).exists() else nullcontext():
         if not (resume and has_checkpoint(folder)):
             check_free(folder, restart=resume)
+    for part in (folder / "model", folder / "state"):  # each save removes these two folders, and puts new ones there
+        if part.is_symlink():
+            raise ValueError(f"{part} is a link, which a save would replace; move the folder there, or link the run")
+        if locked := next((path for path, _, _ in os.walk(part) if not os.access(path, os.W_OK)), None):
+            raise PermissionError(f"{locked} is read-only, so no save could replace it; make it writable")
 
 
 class Ledger:
@@ -89,10 +109,9 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, current(folder / LEDGER)
-        try:
-            stored: Any = json.loads(path.read_bytes()) if path.exists() else {"files": self._released_files()}
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged ({error}); restore it from a copy, or delete it") from error
+        stored = read_json(path) if path.exists() else {"files": self._released_files()}
+        if not (isinstance(stored.get("files"), dict) and isinstance(stored.get("kept", []), list)):
+            raise ValueError(f"{path} is damaged; restore it from a copy, or delete it")
         self.id: str = stored.get("id") or uuid.uuid4().hex[:16]  # the run's name for a logger
         self.files: dict[str, str] = stored["files"]  # the hash of each as it was written
         self.kept: list[str] = stored.get("kept", [])  # earlier models, oldest first
@@ -115,23 +134,26 @@ class Ledger:
         (staging / name).mkdir()
         for file in MODEL_FILES:
             if (source := self.folder / "model" / file).exists():
-                shutil.copy(source, staging / name)
+                self.files[f"{name}/{file}"] = _hash(shutil.copyfile(source, staging / name / file))
         self.kept = [*(old for old in self.kept if old != name and (self.folder / old).exists()), name]
         self._stage_self(staging)
 
     def drop_models(self, keep: int) -> None:
-        for folder in (self.folder / name for name in self.kept[:-keep]):
-            for file in MODEL_FILES:
-                (folder / file).unlink(missing_ok=True)
-            if folder.is_dir() and not any(folder.iterdir()):
-                folder.rmdir()
+        """Delete all but the last `keep` of the earlier models. One that the user has touched in any way stays."""
+        for name in self.kept[:-keep]:
+            folder, written = self.folder / name, {file for file in self.files if file.startswith(f"{name}/")}
+            if folder.is_dir() and not folder.is_symlink():
+                found = {f"{name}/{path.name}" for path in folder.iterdir()}
+                if found <= written and all(map(self.is_ours, found)):
+                    shutil.rmtree(folder)
+            self.files = {file: digest for file, digest in self.files.items() if file not in written}
         self.kept = self.kept[-keep:]
 
     def carry_over(self, staging: Path) -> None:
         """A save replaces model/ and state/ whole. What the user put in them, such as a model card, goes along."""
         for part in ("model", "state"):
             for old in (self.folder / part).glob("*") if (staging / part).is_dir() else ():
-                ours = old.name in MODEL_FILES if part == "model" else old.match("state*.safetensors")
+                ours = old.name in MODEL_FILES if part == "model" else _is_state(old.name)
                 if not ours and not (new := staging / part / old.name).exists():
                     if old.is_dir() and not old.is_symlink():
                         shutil.copytree(old, new, symlinks=True)
@@ -140,7 +162,7 @@ class Ledger:
 
     def is_ours(self, name: str) -> bool:
         path = current(self.folder / name)
-        return name in self.files and path.is_file() and self.files[name] == _hash(path)
+        return name in self.files and path.is_file() and not path.is_symlink() and self.files[name] == _hash(path)
 
     def find(self, wanted: str) -> Path | None:
         """The file that the run wrote as `wanted`, or beside a user's file of that name. An untouched one is best."""
@@ -178,5 +200,13 @@ def _began(folder: Path) -> bool:
     return not line or (line.startswith(b'{"step": 1, "loss": ') and b'"grad_norm"' in line)
 
 
+def _is_state(name: str) -> bool:
+    return name == "state.safetensors" or bool(STATE_SLICE.fullmatch(name))
+
+
 def _hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            digest.update(chunk)
+    return digest.hexdigest()

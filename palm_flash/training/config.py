@@ -1,5 +1,7 @@
 """What every kind of training can set."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
 
@@ -7,7 +9,9 @@ from palm_flash.checkpoint.folder import FORMAT_VERSION
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.runs.folder import stored_progress
 from palm_flash.runs.ownership import has_checkpoint
+from palm_flash.training import user_code
 
+BUILT_IN = {"optimizer": ("muon", "adamw"), "lr_schedule": ("linear", "cosine")}  # or else a function of the user's
 LENGTHS = ("steps", "seconds", "tokens", "epochs")
 
 
@@ -30,8 +34,9 @@ class TrainConfig:
     """Sequences in one update, over all micro-batches and processes."""
     accumulate: int = 1
     """Micro-batches that each process splits its share into. More take less memory and give the same update."""
-    optimizer: Literal["muon", "adamw"] = "adamw"
-    """muon is Muon on the blocks' matrices and AdamW on the rest."""
+    optimizer: str = "adamw"
+    """adamw; muon, which is Muon on the blocks' matrices and AdamW on the rest; or MODULE:FUNCTION, a function of
+    yours that takes (model, lr) and returns a torch.optim.Optimizer."""
     lr: float = 3e-4
     """Peak learning rate of AdamW. Under --optimizer muon, the blocks' matrices take --muon-lr instead."""
     muon_lr: float = 0.02
@@ -41,7 +46,7 @@ class TrainConfig:
     warmup_steps: int = 20
     """The learning rate rises linearly over these first steps."""
     decay_share: float = 0.65
-    """The learning rate falls linearly to zero over this last share of the run."""
+    """The learning rate falls to zero over this last share of the run."""
     clip: float = 1.0
     """Largest gradient norm; 0 for no limit."""
 
@@ -85,6 +90,9 @@ class TrainConfig:
     """Scale Muon's update so that every neuron moves as far."""
     embedding_decay: float = 0.0
     """Weight decay on the embeddings."""
+    lr_schedule: str = "linear"
+    """linear or cosine, the shape of the learning rate's fall; or MODULE:FUNCTION, a function of yours that takes the
+    progress from 0 to 1 and returns the factor on the learning rate, in place of warm-up and decay."""
 
     def __post_init__(self) -> None:
         check_range(self, "steps stop_after accumulate log_every", 1, 2**63, whole=True)
@@ -110,11 +118,27 @@ class TrainConfig:
         for name, kind in TrainConfig.__annotations__.items():
             if get_origin(kind) is Literal and getattr(self, name) not in get_args(kind):
                 raise ValueError(f"{name} must be one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}")
+        for name, choices in BUILT_IN.items():
+            if (value := getattr(self, name)) not in choices and not user_code.NAME.fullmatch(str(value)):
+                raise ValueError(f"{name} must be {', '.join(choices)} or MODULE:FUNCTION, not {value!r}")
+
+    def own_functions(self) -> dict[str, Callable]:
+        """The user's optimizer and schedule, by the name of their setting."""
+        names = (name for name, choices in BUILT_IN.items() if getattr(self, name) not in choices)
+        return {name: user_code.find(getattr(self, name), f"--{name.replace('_', '-')}", "function") for name in names}
 
     def schedule(self, step: int, progress: float) -> float:
         """The share of the peak learning rate, `step` steps and `progress` of the way into the run."""
-        decay = (1 - progress) / self.decay_share if self.decay_share else 1.0
-        return max(min((step + 1) / max(self.warmup_steps, 1), 1.0, decay), 0.0)
+        if self.lr_schedule not in BUILT_IN["lr_schedule"]:
+            share = self.own_functions()["lr_schedule"](progress)
+            if not (hasattr(share, "__float__") and 0 <= share < math.inf):
+                raise ValueError(f"--lr-schedule {self.lr_schedule} must give a number of at least 0, not {share!r}")
+            return float(share)
+        warmup = (step + 1) / max(self.warmup_steps, 1)
+        decay = min(max((1 - progress) / self.decay_share, 0.0), 1.0) if self.decay_share else 1.0
+        if self.lr_schedule == "cosine":
+            decay = (1 - math.cos(math.pi * decay)) / 2
+        return min(warmup, decay)
 
 
 def began_as(config: TrainConfig) -> int:

@@ -15,7 +15,7 @@ from palm_flash.extras import require
 from palm_flash.generation.mixin import evaluating
 from palm_flash.runs.folder import RunFolder
 from palm_flash.runs.monitor import Monitor
-from palm_flash.training import precision, report
+from palm_flash.training import precision, report, user_code
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper, own_random_state, seed_step
@@ -33,6 +33,8 @@ class Loop:
             if getattr(config, logger):
                 require(logger, f"--{logger}")
         self.task, self.config, self.settings = task, config, settings or {"train": asdict(config)}
+        classes = {kind for module in task.model.modules() for kind in type(module).__mro__}
+        code = user_code.digests([*classes, *config.own_functions().values()])
         if config.dry_run:
             return
         if config.resume and config.out is None:
@@ -41,8 +43,10 @@ class Loop:
         self.folder = None
         progress: dict[str, Any] = {"step": 0, "seconds": 0.0, "tokens": 0, "best": None}
         if config.out is not None:
-            self.folder = RunFolder(Path(config.out), self.settings, task.data_hash, task.sources)
+            self.folder = RunFolder(Path(config.out), self.settings, task.data_hash, task.sources, code)
             progress |= self.folder.open(config.resume, self.stepper.optimizer.state())
+            if progress["step"] and (own := self.stepper.optimizer.own):
+                own.restore(self.folder.stored_state())
         self.step, self.best = progress["step"], progress["best"]  # best: the evaluation of the model that is kept
         self.best_weights: dict[str, torch.Tensor] = {}  # where there is no folder to keep them in
         task.rate_scale = progress.get("rate_scale", task.rate_scale)
@@ -60,10 +64,10 @@ class Loop:
             plan, words = report.dry_run(task, config)
             _say(words)
             return {"config": self.settings, **plan}
-        folder = self.folder
-        with nullcontext() if folder is None else folder.held(), own_random_state(self.stepper.device):
-            self.path = report.path(task, self.stepper)
-            _say(report.opening(task, config, self.stepper, self.settings, self.path))
+        folder, stepper = self.folder, self.stepper
+        with folder.held() if folder else nullcontext(), own_random_state(stepper.device), stepper.releasing_graphs():
+            self.path = report.path(task, stepper)
+            _say(report.opening(task, config, stepper, self.settings, self.path))
             wandb = self.settings if config.wandb else None
             with closing(Monitor(folder, task.data_name, config.tensorboard, wandb)) as monitor:
                 try:
@@ -111,9 +115,10 @@ class Loop:
                     monitor.draw_curves()
                     if self.folder is not None:
                         monitor.say(f"Saved step {step}. To go on: --out {config.out} --resume")
+                    monitor.results = self._summary({})  # to the loggers, a planned stop is no failure
                     if signalled:
                         raise exit_for(signalled)
-                    return self._summary({})
+                    return monitor.results
             return self._finish(monitor, self.best or results or self._held_out(task.evaluate))
 
     def _finish(self, monitor: Monitor, results: dict[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,8 @@ def orthogonalize_maps(updates: Tensor, config: PaLMConfig, graphed: bool = Fals
     """Orthogonalise in place each map in a stack (N, rows, columns) of the same matrix of N blocks."""
     maps: Sequence[Tensor] = [updates]  # a matrix of the user's own is one map
     if updates.shape[1:] == (sum(config.parts), config.dim):  # queries; key and value; the two halves of SwiGLU
-        maps = updates.split((config.attn_width, 2 * config.dim_head, config.ff_width, config.ff_width), dim=1)
+        query, key, value, *halves = config.parts
+        maps = updates.split((query, key + value, *halves), dim=1)
     elif updates.shape[1:] == (config.dim, config.attn_width + config.ff_width):  # the outputs of attention and SwiGLU
         maps = updates.split((config.attn_width, config.ff_width), dim=2)
     if graphed and config.flash_attn and kernels.usable(updates) and all(map(orthogonal.covers, maps)):
@@ -112,13 +113,11 @@ class Muon:
         self.apply_update = torch.compile(apply_update, dynamic=True) if compiled else apply_update
         alike = defaultdict(list)
         for weight, config in weights.items():
-            alike[config, weight.shape].append(weight)
-        self.batches = [
-            (config, same[start : start + count])
-            for (config, shape), same in alike.items()
-            for count in [max(BATCH_ELEMENTS // (shape.numel() * world.size()), 1) * world.size()]
-            for start in range(0, len(same), count)
-        ]
+            alike[id(config), weight.shape].append(weight)  # a user's config need not be hashable
+        self.batches = []
+        for same in alike.values():
+            count = max(BATCH_ELEMENTS // (same[0].numel() * world.size()), 1) * world.size()
+            self.batches += [(weights[same[0]], same[start : start + count]) for start in range(0, len(same), count)]
 
     def step(self, divisor: Tensor, lr: Tensor, beta: Tensor, gradients: dict[Tensor, Tensor] | None = None) -> None:
         """`gradients` stand in for those weights' own."""
@@ -140,12 +139,18 @@ class Muon:
         for weight, update in zip(weights, updates):
             tensors = map(shards.flat, (given[weight], self.momenta[weight], update))
             self.advance_momentum(*tensors, divisor, beta)  # type: ignore[call-arg]
-        shards.share_out(partial(self._shape, config), updates, like=weights[0])
+        if held.ndim == 2:
+            shards.share_out(partial(self._shape, config), updates, like=weights[0])
+        elif len(held):  # stacks of experts, of which each process holds whole ones
+            self._shape(None, updates.flatten(0, 1))
         for weight, update in zip(weights, updates):
             cast = shards.flat(self.casts[weight]) if weight in self.casts else None
             self.apply_update(shards.flat(weight), shards.flat(update), lr, self.decay, cast)
 
-    def _shape(self, config: PaLMConfig, updates: Tensor) -> None:
-        orthogonalize_maps(updates, config, self.graphed)
+    def _shape(self, config: PaLMConfig | None, updates: Tensor) -> None:
+        if config is None:
+            orthogonalize([updates])
+        else:
+            orthogonalize_maps(updates, config, self.graphed)
         if self.equalizes:
             equalize(updates)

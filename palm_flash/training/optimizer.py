@@ -4,6 +4,7 @@ The gradients are never rescaled in a pass of their own. The token count, the fp
 one divisor, which the update kernels apply as they read. A gradient that is not finite skips the update.
 """
 
+import re
 from functools import partial
 
 import torch
@@ -16,11 +17,31 @@ from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.muon import Muon
+from palm_flash.training.own_optimizer import OwnOptimizer
 
 BETAS, EPS = (0.9, 0.95), 1e-8
 LARGE = 2**20  # elements of a weight that gets a kernel of its own
 COMPILED_FROM = 2**27  # parameters; tuning fewer does not win back the compilation
 MOMENTUM_WARMUP = 200  # steps in which Muon's momentum rises from 0.85 to 0.95
+NO_MATRIX = re.compile(r"router|(bias|gain)\w*$")  # in a parameter's name
+
+
+def sort_weights(model: nn.Module) -> tuple[dict[Tensor, PaLMConfig], list[Tensor]]:
+    """The blocks' matrices, each with its model's config, and the embeddings. All else gets AdamW with no decay.
+
+    A matrix may be a stack (experts, rows, columns). One that is thinner than an attention head does not count: it is
+    a router, a convolution, or a few rows of gains, whose directions should not be forced to one size.
+    """
+    matrices, embeddings = {}, []
+    for palm in (module for module in model.modules() if isinstance(module, PaLM)):
+        config = palm.config
+        tables = {w for module in palm.modules() if isinstance(module, nn.Embedding) for w in module.parameters()}
+        embeddings += [*tables, *palm.token_emb.parameters()]
+        for name, weight in palm.layers.named_parameters():
+            is_wide = weight.ndim in (2, 3) and min(weight.shape[-2:]) >= min(config.dim_head, config.dim)
+            if is_wide and weight.requires_grad and weight not in tables and not NO_MATRIX.search(name):
+                matrices[weight] = config
+    return matrices, embeddings
 
 
 def adamw_update(
@@ -54,15 +75,9 @@ class Optimizer:
         if not self.weights:
             raise ValueError("there is nothing to train: every parameter is frozen")
         device = next(iter(self.weights.values())).device
-        self.matrices: dict[Tensor, PaLMConfig] = {
-            linear.weight: palm.config
-            for palm in model.modules()
-            if isinstance(palm, PaLM)
-            for linear in palm.layers.modules()
-            if isinstance(linear, nn.Linear) and "weight" in linear._parameters and linear.weight.requires_grad
-        }
-        embeddings = (palm.token_emb.parameters() for palm in model.modules() if isinstance(palm, PaLM))
-        self.decays: dict[Tensor, float] = {weight: config.embedding_decay for each in embeddings for weight in each}
+        self.own = OwnOptimizer(model, config) if "optimizer" in config.own_functions() else None
+        self.matrices, embeddings = sort_weights(model)
+        self.decays = dict.fromkeys(embeddings, config.embedding_decay)
         self.decays |= dict.fromkeys(self.matrices, config.weight_decay or 0.0)
         # A compiled update takes a launch for each weight, which is free in a graph alone, and seconds to compile.
         size = sum(weight.numel() for weight in self.weights.values())
@@ -87,7 +102,7 @@ class Optimizer:
         self.moments: dict[Tensor, tuple[Tensor, ...]] = {
             weight: (torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros((), device=device))
             for weight in self.weights.values()
-            if self.muon is None or weight not in self.matrices
+            if self.own is None and (self.muon is None or weight not in self.matrices)
         }
         self.lr, self.muon_lr, self.momentum = (torch.zeros((), device=device) for _ in range(3))
         # The loss is a sum over tokens, whose gradients are of order 1 and need no scaling up at first.
@@ -103,6 +118,8 @@ class Optimizer:
 
     def set_rates(self, step: int, share: float) -> None:
         self.lr.fill_(self.config.lr * share)
+        if self.own is not None:
+            self.own.set_rates(share)
         if self.muon is not None:
             self.muon_lr.fill_(self.config.muon_lr * share)
             self.momentum.fill_(0.85 + 0.1 * min(step / MOMENTUM_WARMUP, 1))
@@ -130,6 +147,8 @@ class Optimizer:
             self.muon.step(divisor, self.muon_lr * finite, self.momentum, gradients)
         for branch in branches:
             branch.join()
+        if self.own is not None:
+            self.own.step(gradients, divisor)
         if self.scales_loss:  # halve on overflow, and double over 500 updates without one
             self.loss_scale.mul_(torch.where(finite, 2 ** (1 / 500), 0.5))
         return norm
@@ -187,4 +206,4 @@ class Optimizer:
                 state |= {f"{key}/{name}": t for key, t in zip(("mean", "square", "step"), self.moments[weight])}
             elif self.muon is not None:
                 state[f"momentum/{name}"] = self.muon.momenta[weight]
-        return state
+        return state if self.own is None else state | self.own.state()

@@ -99,6 +99,8 @@ def is_sharded(config: TrainConfig) -> bool:
 
 def can_capture(task: Task, config: TrainConfig) -> bool:
     """Whether an update can be a CUDA graph. With other processes it holds their collectives, so all need one shape."""
+    if "optimizer" in config.own_functions():  # its Python must run at every step
+        return False
     if not world.joined():
         return task.fixed_shapes or task.rounded_shapes
     over_nccl = "nccl" in torch.distributed.get_backend() and getattr(task, "context", None) is None

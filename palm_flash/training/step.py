@@ -19,7 +19,7 @@ from palm_flash.training import precision
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.optimizer import Optimizer
 from palm_flash.training.parallel import can_capture, is_sharded, parallelize
-from palm_flash.training.task import Batch, Task
+from palm_flash.training.task import Batch, Loss, Task
 
 MAX_GRAPHS = 96  # further shapes run without one
 
@@ -40,10 +40,10 @@ class Stepper:
         if config.fp8:
             precision.convert_to_fp8(task.model, self.device)
         self.compiles = "all" if config.compile == "blocks" else "own" if can_compile and task.fixed_shapes else "none"
-        for palm in task.model.modules():
-            if isinstance(palm, PaLM):
-                palm.activation_checkpointing |= config.activation_checkpointing
-                palm.fixed_shapes = task.fixed_shapes
+        self.palms = [module for module in task.model.modules() if isinstance(module, PaLM)]
+        for palm in self.palms:
+            palm.activation_checkpointing |= config.activation_checkpointing
+            palm.fixed_shapes = task.fixed_shapes
         self.uses_graphs = config.cuda_graphs and self.device.type == "cuda" and can_capture(task, config)
         with graphs.recording_stream() if self.uses_graphs else nullcontext():  # DDP keeps to the stream it began on
             self.parallel = parallelize(task, config, self.device, self.dtype)
@@ -82,6 +82,15 @@ class Stepper:
         else:
             self._update(batches)
 
+    @contextmanager
+    def releasing_graphs(self) -> Iterator[None]:
+        """NCCL cannot shut down while a CUDA graph holds one of its collectives. One process keeps its graphs."""
+        try:
+            yield
+        finally:
+            if world.joined():
+                self.graphs.by_shapes.clear()
+
     def take_means(self) -> dict[str, float]:
         """The loss and metrics since the last call. This waits for the GPU."""
         sums = dict(zip(self.sums, world.total(torch.stack(list(self.sums.values()))).tolist()))
@@ -97,7 +106,7 @@ class Stepper:
         with updating(self.compiles, self.optimizer.casts, self.uses_graphs):
             for number, batch in enumerate(batches, start=1):
                 with self.autocast():
-                    loss = self.parallel.train(partial(self.task.loss, batch), last=number == len(batches))
+                    loss = self.parallel.train(partial(self._loss, batch), last=number == len(batches))
                 if loss.total.requires_grad:
                     (loss.total * self.optimizer.loss_scale).backward()
                 terms += loss.terms
@@ -105,10 +114,22 @@ class Stepper:
         norm = self.optimizer.step(world.total(terms))
         self._add({"grad_norm": norm.nan_to_num(0, 0), "skipped": ~norm.isfinite(), "updates": torch.ones_like(norm)})
 
+    def _loss(self, batch: Batch) -> Loss:
+        """The task's loss, with the model's auxiliary loss from the same pass.
+
+        That is a mean, so it counts once for each term here, and the one division by all terms makes it a mean again.
+        """
+        loss = self.task.loss(batch)
+        for palm in self.palms:
+            if (auxiliary := palm.auxiliary_loss()) is not None:
+                summed = auxiliary.float().reshape(()) * loss.terms
+                loss = Loss(loss.total + summed, loss.terms, {**(loss.metrics or {}), "auxiliary_loss": summed})
+        return loss
+
     def _forward(self, batches: list[Batch]) -> None:
         """A pass that changes nothing, in which to watch what the model's code does."""
         with torch.no_grad(), self.autocast():
-            self.parallel.infer(partial(self.task.loss, batches[0]))
+            self.parallel.infer(partial(self._loss, batches[0]))
 
     def _settings(self) -> tuple:
         """The task's plain settings, such as a temperature, which a graph holds as constants."""

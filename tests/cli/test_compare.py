@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from matplotlib.figure import Figure
 from support import ROOT
 
 from palm_flash.cli import main
+from palm_flash.runs.comparison import Run, table
 from palm_flash.runs.folder import read_metrics
 from palm_flash.runs.monitor import Monitor
 
@@ -70,3 +72,36 @@ def test_a_version_1_run_can_be_compared(tmp_path, capsys):
     main(["compare", str(old), "b$"])
     first = json.loads(capsys.readouterr().out.splitlines()[0])
     assert (first["tokens"], first["settings"]["dim"]) == (384, 16) and "keep" not in first["settings"]
+
+
+def made_up(name, bpb, status="finished", **settings):
+    return Run(name, {"seed": 0, "lr": 1, **settings}, {"status": status, "steps": 5, "valid_bpb": bpb}, [])
+
+
+def rows(runs):
+    return [re.split(r"  +", line) for line in table(runs).splitlines()]
+
+
+def test_runs_that_differ_only_in_their_seed_share_a_column():
+    runs = [
+        made_up("a", 3.0),
+        made_up("c", 2.5, lr=2),
+        made_up("b", 3.2, seed=1),
+        made_up("d", 9.0, "diverged", seed=2),
+    ]
+    found = rows(runs)
+    assert found[0] == ["", "a, b", "c", "d"] and ["seed", "0, 1", "0", "2"] in found
+    assert ["valid_bpb", "3.1 ± 0.14", "2.5", "9"] in found and ["steps", "5", "5", "5"] in found
+
+
+def test_other_data_parts_two_runs_unless_the_seed_drew_the_split():
+    for settings, header in ({}, ["", "a", "b"]), ({"valid_share": 0.1, "valid": None}, ["", "a, b"]):
+        runs = [made_up(name, 3.0, seed=seed, data_hash=name, **settings) for seed, name in enumerate("ab")]
+        assert rows(runs)[0] == header
+
+
+def test_the_table_fits_100_columns_and_loses_no_run():
+    runs = [made_up(f"runs/a-rather-long-name-{n}", n + 0.5, lr=n, path="own code; " * 20 + str(n)) for n in range(9)]
+    text = table(runs)
+    assert max(map(len, text.splitlines())) <= 100
+    assert all(run.name in text and f" {run.results['valid_bpb']}" in text for run in runs)

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 import signal
 import time
@@ -129,3 +131,95 @@ def test_a_run_that_never_saved_starts_again_with_its_own_settings(config, tmp_p
     main(["pretrain", "--out", str(tmp_path / "run"), "--resume"])
     out, err = capsys.readouterr()
     assert json.loads(out)["tokens"] == 3 * 4 * 16 and "starts from its first step" in err
+
+
+@pytest.mark.parametrize("touch", ["edited", "added", "linked"])
+def test_keep_leaves_alone_an_earlier_model_that_the_user_has_touched(config, tmp_path, touch):
+    pretrain(config(keep=1, save_every=2, stop_after=4))
+    old = tmp_path / "run/step-2"
+    if touch == "linked":
+        old.symlink_to(old.rename(tmp_path / "elsewhere"))
+    else:
+        (old / ("config.json" if touch == "edited" else "notes.txt")).write_text("mine")
+    before = contents(old.resolve())
+    pretrain(config(keep=1, save_every=2, resume=True))
+    assert contents(old.resolve()) == before and len(before) >= 2
+    assert sorted(path.name for path in (tmp_path / "run").glob("step-*")) == ["step-2", "step-8"]
+
+
+def test_a_copy_of_the_state_is_ignored_and_kept(config, tmp_path):
+    expected = pretrain(config("whole"))["test_bpb"]
+    pretrain(config(stop_after=2))
+    backup = Path(
+        shutil.copy(tmp_path / "run/state/state.safetensors", tmp_path / "run/state/state-backup.safetensors")
+    )
+    before = backup.read_bytes()
+    pretrain(config(stop_after=4, resume=True))
+    assert pretrain(config(resume=True))["test_bpb"] == expected and backup.read_bytes() == before
+
+
+@pytest.mark.parametrize("part", ["model", "state"])
+def test_a_linked_part_is_refused_before_training(config, tmp_path, part):
+    pretrain(config(stop_after=2))
+    (tmp_path / "run" / part).symlink_to((tmp_path / "run" / part).rename(tmp_path / "elsewhere"))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"{part} is a link"):
+        pretraining_loop(config(resume=True))
+    assert contents(tmp_path) == before
+
+
+@pytest.fixture
+def permissions(monkeypatch):
+    """Read-only modes hold, even if the tests run as root."""
+    real_open = Path.open
+
+    def writable(path, mode=os.W_OK):
+        return mode != os.W_OK or not os.path.exists(path) or bool(os.stat(path).st_mode & 0o200)
+
+    def checked_open(path, mode="r", *args, **options):
+        if set(mode) & set("wa+") and not writable(path):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return real_open(path, mode, *args, **options)
+
+    monkeypatch.setattr(os, "access", writable)
+    monkeypatch.setattr(Path, "open", checked_open)
+
+
+def test_a_read_only_file_is_saved_along_and_a_read_only_folder_refused(config, tmp_path, permissions):
+    pretrain(config(stop_after=2))
+    (card := tmp_path / "run/model/README.md").write_text("mine")
+    for path in card.parent.iterdir():
+        path.chmod(0o444)
+    assert pretrain(config(resume=True, keep=1))["steps"] == 10
+    assert card.read_text() == "mine" and card.stat().st_mode & 0o777 == 0o444
+    card.parent.chmod(0o555)
+    with pytest.raises(PermissionError, match="model is read-only"):
+        pretraining_loop(config(resume=True, steps=11))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_earns_a_warning(config, monkeypatch, number):
+    def flock(*args):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.warns(UserWarning, match="lock"):
+        assert pretrain(config(steps=2))["steps"] == 2
+
+
+def test_a_resume_removes_what_a_killed_save_left(config, tmp_path):
+    pretrain(config(steps=2))
+    (tmp_path / "run/.writing/state").mkdir(parents=True)
+    pretrain(config(steps=2, resume=True))
+    assert not (tmp_path / "run/.writing").exists()
+
+
+@pytest.mark.parametrize("text", ["{}\n", "[]\n", "[" * 100_000 + "\n"], ids=["object", "list", "deep"])
+@pytest.mark.parametrize("name", [".palm-flash.json", "state/progress.json", "metrics.jsonl", "model/config.json"])
+def test_an_emptied_file_of_a_run_is_named_in_one_line(config, tmp_path, name, text):
+    pretrain(config(steps=1))
+    (tmp_path / "run" / name).write_text(text)
+    commands = ["generate --model"] if "model" in name else ["pretrain --resume --out", "compare"]
+    for command in commands:
+        with pytest.raises(SystemExit, match=Path(name).name):
+            main([*command.split(), str(tmp_path / "run")])

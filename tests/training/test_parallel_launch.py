@@ -111,3 +111,15 @@ def test_one_rank_of_fsdp_trains_and_resumes_like_a_plain_process(config, device
             world.leave()
     assert summary["test_bpb"] == pytest.approx(expected["test_bpb"], rel=2e-2 if device.type == "cuda" else 1e-5)
     assert summary["test_bpb"] < 7  # a new model takes 8 bits a byte
+
+
+def test_a_run_in_a_process_group_leaves_no_cuda_graph_behind(config):
+    with mock.patch.dict(os.environ, loopback(), RANK="0", LOCAL_RANK="0", WORLD_SIZE="1"):
+        torch.distributed.init_process_group("gloo")
+        try:
+            loop = pretraining_loop(config(None, steps=1))
+            loop.stepper.graphs.by_shapes[()] = "a recording"
+            loop.run()
+        finally:
+            torch.distributed.destroy_process_group()
+    assert len(loop.stepper.graphs) == 0

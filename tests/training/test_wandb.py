@@ -1,11 +1,13 @@
 import json
+import signal
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from palm_flash.runs.folder import read_metrics
-from palm_flash.tasks.pretrain import pretrain
+from palm_flash.runs.monitor import Wandb
+from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 
 
 @pytest.fixture
@@ -40,8 +42,11 @@ def test_the_real_client_gets_the_settings_and_every_line_under_one_id(wandb, co
     found = [record for path in files for record in records(path)]
     logged = [values(record.history.item) for record in found if record.HasField("history")]
     expected = read_metrics(Path(config().train.out))
-    assert [{name: row[name] for name in line} for row, line in zip(logged, expected, strict=True)] == expected
-    assert [row["_step"] for row in logged] == [line["step"] for line in expected]
+    by_step = {}
+    for row in logged:
+        by_step.setdefault(row["step"], {}).update({name: row[name] for name in row if not name.startswith("_")})
+    assert list(by_step.values()) == expected
+    assert any(record.metric.step_metric == "step" for record in found)
     assert any(values(record.config.update).get("batch_size") == 4 for record in found)
     assert any("test_bpb" in values(record.summary.update) for record in found)
     out, err = capsys.readouterr()
@@ -53,3 +58,30 @@ def test_a_logger_that_fails_ends_no_run(wandb, config, call, monkeypatch, capsy
     monkeypatch.setattr(wandb, "init", mock.MagicMock(**{call: ConnectionError("the service is down")}))
     assert pretrain(config(wandb=True))["steps"] == 10
     assert capsys.readouterr().err.count("wandb failed") == 1
+
+
+def test_a_planned_stop_is_no_failure_and_the_run_keeps_a_chosen_id(wandb, config, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "chosen")
+    pretrain(config(wandb=True, stop_after=4, log_every=1))
+    monkeypatch.delenv("WANDB_RUN_ID")
+    wandb.teardown()
+    loop = pretraining_loop(config(wandb=True, resume=True, log_every=1))
+    monkeypatch.setattr(loop.task, "report", lambda: signal.raise_signal(signal.SIGTERM) or {})
+    with pytest.raises(SystemExit):
+        loop.run()
+    wandb.teardown()
+    files = sorted(Path(config().train.out).glob("wandb/offline-run-*/*.wandb"))
+    assert {path.name for path in files} == {"run-chosen.wandb"}
+    found = list(records(files[-1]))
+    assert [record.exit.exit_code for record in found if record.HasField("exit")] == [0]
+
+
+def test_steps_that_are_logged_again_after_a_kill_are_not_dropped(wandb, tmp_path):
+    logger = Wandb({}, tmp_path)
+    for step in (1, 2, 3, 2, 3):
+        logger.log({"step": step, "loss": 1.0})
+    logger.close({})
+    wandb.teardown()
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    logged = [values(record.history.item) for record in records(file) if record.HasField("history")]
+    assert [row["step"] for row in logged] == [1, 2, 3, 2, 3]

@@ -1,7 +1,7 @@
 """What a pretraining run can set, and the settings that follow from its corpus."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, fields, replace
 
 import torch
 
@@ -10,9 +10,11 @@ from palm_flash.data.documents import Reading, warn
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig, check_range
+from palm_flash.runs.settings import RENAMED
 from palm_flash.training import precision
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.task import DataSize
+from palm_flash.training.user_code import palm_class
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,23 @@ class PretrainConfig:
         model = self.model
         if self.context_parallel > 1 and (model.attn_dropout or not model.flash_attn or model.attn_backend != "auto"):
             raise ValueError("context_parallel needs attn_dropout=0, flash_attn=True and attn_backend=auto")
+        flags = {RENAMED.get(f.name, f.name) for kind in (PretrainConfig, TrainConfig, Reading) for f in fields(kind)}
+        if hidden := sorted((flags | {"config", "preset", "help"}) & {field.name for field in fields(model)}):
+            flag = f"--{hidden[0].replace('_', '-')}"
+            raise ValueError(f"the field {hidden[0]} of {type(model).__name__} would hide the flag {flag}; rename it")
+
+
+def with_model_class(config: PretrainConfig, model_class: str | None) -> PretrainConfig:
+    """`config` with the options of that class's `config_class`. A default that the class changes wins over a preset."""
+    kind = palm_class(model_class).config_class
+    if isinstance(config.model, kind):
+        return config
+    ours = {field.name: field.default for field in fields(PaLMConfig)}
+    for field in fields(kind):
+        if field.name not in ours and field.default is MISSING and field.default_factory is MISSING:
+            raise ValueError(f"the field {field.name} of {kind.__name__} has no default; give it one")
+    inherited = [field.name for field in fields(kind) if field.name in ours and field.default == ours[field.name]]
+    return replace(config, model=kind(**{name: getattr(config.model, name) for name in inherited}))
 
 
 def data_size(config: PretrainConfig, corpus: Corpus) -> DataSize:

@@ -29,11 +29,14 @@ def continuing(config: PretrainConfig, source: str) -> PretrainConfig:
     header, train = saved_header(source), config.train
     if header.get("kind") != "palm":
         raise ValueError(f"{source} is not the folder of a PaLM; give a run folder, or one from save_pretrained")
+    names = {field.name for field in fields(config.model)} - FREE  # with the options of a user's `config_class`
+    shape = {name: value for name, value in header["config"].items() if name in names}
+    shape |= {name: tuple(shape[name]) for name in shape if isinstance(getattr(config.model, name), tuple)}
     return replace(
         config,
         start_from=source,
         tokenizer=None,
-        model=replace(config.model, **{name: value for name, value in header["config"].items() if name in SHAPE}),
+        model=replace(config.model, **shape),
         seq_len=header.get("metadata", {}).get("trained_length") or trained_length(source) or config.seq_len,
         train=replace(train, lr=train.lr * RATE_SHARE, muon_lr=train.muon_lr * RATE_SHARE),
     )

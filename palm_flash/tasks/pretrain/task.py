@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from palm_flash.checkpoint.folder import Saved
+from palm_flash.checkpoint.state_dict import check_shapes
 from palm_flash.data.chat import LAYOUT
 from palm_flash.data.corpus import Corpus
 from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
@@ -15,7 +16,7 @@ from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.distributed.deferred_init import DeferredInit
 from palm_flash.fast import stock
 from palm_flash.palm import PaLM
-from palm_flash.tasks.pretrain.config import PretrainConfig, data_size, resolved
+from palm_flash.tasks.pretrain.config import PretrainConfig, data_size, resolved, with_model_class
 from palm_flash.tasks.pretrain.start import load_start, shared_corpus
 from palm_flash.tasks.pretrain.windows import Windows, bits_per_byte
 from palm_flash.training import precision
@@ -45,9 +46,9 @@ class Pretraining(Task):
         self.size = data_size(config, corpus)
         self.windows = Windows(corpus.train.tokens, config.seq_len, config.train.seed, device)
         palm.tokenizer = self.tokenizer = tokenizer
-        train, team = config.train, config.context_parallel
-        self.context = ContextParallel(team, train.timeout) if team > 1 else None
-        self.micro_batches = world.size() // team * train.accumulate  # in one update
+        train, ring_size = config.train, config.context_parallel
+        self.context = ContextParallel(ring_size, train.timeout) if ring_size > 1 else None
+        self.micro_batches = world.size() // ring_size * train.accumulate  # in one update
         if train.batch_size < self.micro_batches:
             raise ValueError(
                 f"batch_size={train.batch_size} cannot fill {self.micro_batches} micro-batches on {world.size()} "
@@ -102,6 +103,7 @@ def pretrain(config: PretrainConfig) -> dict[str, Any]:
 def pretraining_loop(config: PretrainConfig) -> Loop:
     device = precision.pick_device(config.train.device)
     world.join(config.train, device)
+    config = with_model_class(config, config.model_class)
     if is_old := began_as(config.train) == 1:  # that version knew no documents
         config = replace(config, reading=replace(config.reading, raw=True))
     start, tokenizer = load_start(config) if config.start_from else (None, load_tokenizer(config.tokenizer or "bytes"))
@@ -120,9 +122,13 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
     place = draws.noting() if draws else weights_device(config.train)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), place:
         torch.manual_seed(seed)
-        palm = kind.from_config(config.model)
+        if start is None:
+            palm = kind.from_config(config.model)
+        else:  # its settings hold any arguments of a subclass's constructor
+            palm = kind.from_settings(start.settings() | config.model.arguments())
         palm.reset_parameters(output_scale=0)
     if start is not None:
+        check_shapes(start.state_dict(), palm.state_dict(), str(config.start_from))
         palm.load_state_dict(start.state_dict())
     known = dict(start.metadata) if start is not None else {} if is_old else {"chat": LAYOUT}
     palm.metadata = known | {
