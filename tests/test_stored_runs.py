@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from support import ROOT, relative_error
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
-from palm_flash.runs.folder import stored_progress
+from palm_flash.runs.folder import read_metrics, stored_progress
+from palm_flash.runs.monitor import Monitor
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -47,3 +49,34 @@ def test_a_version_1_run_stays_version_1_and_still_owns_its_files(tmp_path, monk
     main(["pretrain", "--out", "run-v1", "--resume"])
     assert stored_progress("run-v1")["format_version"] == 1 and Path("run-v1/curves.png").read_text() == "mine"
     assert json.loads(Path("run-v1/summary.json").read_text())["tokens"] == 12 * 4 * 16
+
+
+@pytest.fixture
+def version_2(tmp_path, monkeypatch):
+    """Runs of the second release, each stopped at step 2 of 4. expected.json is how that release went on."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "runs-v2", tmp_path / "copy"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(Monitor, "draw_curves", lambda self: None)
+    yield json.loads(Path("expected.json").read_text())
+    sys.modules.pop("mine_v2", None)
+
+
+@pytest.mark.parametrize("name", ["pretrain", "sft", "reward", "dpo", "ppo", "grpo"])
+def test_a_version_2_run_opens_and_goes_on(name, version_2, capsys):
+    (RewardModel if name == "reward" else PaLM).from_pretrained(name)
+    main(["compare", name])
+    assert json.loads(capsys.readouterr().out)["status"] == "unfinished"
+    history, before = read_metrics(Path(name)), Path(name, "state/state.safetensors").read_bytes()
+    main([name, "--out", name, "--resume"])
+    assert "starts from" not in capsys.readouterr().err
+    *earlier, last = read_metrics(Path(name))
+    assert earlier[: len(history)] == history and stored_progress(name)["step"] == last["step"] == 4
+    assert Path(name, "state/state.safetensors").read_bytes() != before
+    expected = version_2.get(name, {})  # the arithmetic of PPO and GRPO has been corrected since
+    assert {figure: last[figure] for figure in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pretrain", "sft", "reward", "dpo", "ppo", "grpo"])
+def test_a_version_2_config_file_still_starts_a_run(name, version_2, capsys):
+    main([name, "--config", f"{name}/config.toml", "--dry-run"])
+    assert json.loads(capsys.readouterr().out)["steps"] == 4

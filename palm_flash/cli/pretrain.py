@@ -1,14 +1,14 @@
 """The flags of `train.py` and `palm-flash pretrain`."""
 
 import json
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from palm_flash.cli.flags import parse_run, peek
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.distributed import world
 from palm_flash.runs import numbered
-from palm_flash.runs.comparison import read_run
+from palm_flash.runs.folder import stored_settings
 from palm_flash.tasks.pretrain import PretrainConfig, pretrain
 from palm_flash.tasks.pretrain.config import with_model_class
 from palm_flash.tasks.pretrain.recipes import RECIPES, recipe
@@ -19,8 +19,7 @@ def pretrain_config(args: list[str]) -> PretrainConfig:
     given, others = peek(args, "preset"), peek(args, "device", "model", "num-tokens", "model-class", "out")
     model_class = others.model_class
     if others.resume and model_class is None and (out := others.out or numbered.latest("pretrain")):
-        with suppress(FileNotFoundError):  # no run has begun there
-            model_class = read_run(out).settings.get("model_class")
+        model_class = stored_settings(Path(out)).get("model_class")
     default = with_model_class(recipe(given.preset, others.device or "auto"), model_class)
     if others.model:
         default = continuing(default, others.model)

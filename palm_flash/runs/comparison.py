@@ -11,9 +11,9 @@ from typing import Any
 from palm_flash.checkpoint.folder import read_json
 from palm_flash.extras import require
 from palm_flash.layers.config import PaLMConfig
-from palm_flash.runs.folder import read_metrics, stored_progress
+from palm_flash.runs.folder import read_metrics, stored_progress, stored_settings
 from palm_flash.runs.ownership import Ledger, has_checkpoint
-from palm_flash.runs.settings import OF_THE_LAUNCH, flatten, read_toml
+from palm_flash.runs.settings import OF_THE_LAUNCH, flatten
 
 WIDTH, CELL_WIDTH = 100, 30  # of the table, in characters
 SIGNATURE = "palm-flash compare"  # in a chart's metadata: only a file that has it is ever replaced
@@ -36,8 +36,9 @@ def read_run(folder: str) -> Run:
     path = Path(folder)
     metrics, progress = read_metrics(path), stored_progress(path) if has_checkpoint(path) else {}
     summary = read_json(file) if (file := Ledger(path).find("summary.json")) else {}
+    if not (config := (progress or summary).get("config") or stored_settings(path)):
+        raise FileNotFoundError(f"{path} is no run folder; give the --out of a training command")
     try:
-        config = (progress or summary).get("config") or _first_settings(path)
         if metrics and "tokens" not in metrics[0]:  # version 1 did not log them, so they follow from the mean step
             per_step = progress["tokens"] / progress["step"] if progress else 0
             metrics = [{"tokens": round(line["step"] * per_step)} | line for line in metrics]
@@ -48,12 +49,6 @@ def read_run(folder: str) -> Run:
         raise ValueError(f"{folder} has a damaged or foreign metrics.jsonl or summary.json ({error!r})") from error
     shape = config["model"] if isinstance(config.get("model"), dict) else {}
     return Run(folder, settings, results, metrics, frozenset(shape) - {field.name for field in fields(PaLMConfig)})
-
-
-def _first_settings(path: Path) -> dict[str, Any]:
-    if (file := Ledger(path).find("config.toml")) is None:
-        raise FileNotFoundError(f"{path} is no run folder; give the --out of a training command")
-    return {name: None if value == "None" else value for name, value in read_toml(file).items()}
 
 
 def _results(summary: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from palm_flash.runs.ownership import (
     this_process,
     warn,
 )
-from palm_flash.runs.settings import as_toml, changed
+from palm_flash.runs.settings import as_toml, changed, flatten, read_toml
 
 OWN_OPTIMIZER = "optimizer/"  # begins the names of a state that the user's own optimizer restores for itself
 
@@ -45,6 +45,14 @@ def stored_progress(folder: str | Path) -> dict[str, Any]:
     if not isinstance(progress["config"], dict) or not isinstance(progress["step"], int):
         raise ValueError(f"{path} is damaged; restore it from a copy")
     return progress
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """A run's settings by their flags' names, also if it has not saved yet. Empty if no run began in `folder`."""
+    if has_checkpoint(folder):
+        return flatten(stored_progress(folder)["config"])
+    file = Ledger(folder).find("config.toml")
+    return {name: None if value == "None" else value for name, value in read_toml(file).items()} if file else {}
 
 
 def trained_length(folder: str | Path) -> int | None:

@@ -162,7 +162,7 @@ def test_a_config_class_gives_flags_that_are_saved_and_compared(capsys):
         ("--model-class own_training:Clashing", "seed of ClashingConfig would hide the flag --seed"),
         ("--out base --resume --experts 5", "trained with experts=2, not 5"),
         ("--out base --resume --lr-schedule cosine", "trained with lr_schedule=linear"),
-        ("--model base --experts 5", "choice"),
+        ("--model base --experts 5", "experts. is .2, 16, 16. in base"),
         ("--optimizer own_training:missing", "has no function missing"),
         ("--optimizer builtins:slice", "must return a torch.optim.Optimizer, not slice"),
         ("--lr-schedule builtins:str", "must give a number"),
