@@ -2,7 +2,7 @@
 
 python benchmarks/compile_kernels.py [--sm 80 90] [--quick]
 
-The twins run on tensors that hold no data, and each launch stops after compiling, so the kernels get their real
+The fast paths run on tensors that hold no data, and each launch stops after compiling, so the kernels get their real
 arguments. It fails if a kernel does not compile, needs more shared memory than the GPU has, or is never launched.
 """
 
@@ -27,13 +27,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from palm_flash import PaLM
-from palm_flash.fast import block, decoder, kernels, loss, orthogonal
-from palm_flash.fast.own_decoder import StaticCache
-from palm_flash.fast.update import updating
+from palm_flash.fast import kernels
+from palm_flash.fast.decode import decoder
+from palm_flash.fast.decode.own_decoder import StaticCache
+from palm_flash.fast.train import block, loss, orthogonal
+from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.config import PRESETS, PaLMConfig
-from palm_flash.layers.loss import CHUNK_LOGITS
-from palm_flash.layers.quantized import Int8Linear
 from palm_flash.layers.rotary import rotary_table
+from palm_flash.runtime.memory import CHUNK_LOGITS
+from palm_flash.runtime.quantized import Int8Linear
 from palm_flash.training.muon import COEFFICIENTS
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may ask for
@@ -48,7 +50,7 @@ MODELS = {  # a shape, its dtype, and the batch sizes and cache lengths of its d
 
 
 def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
-    from palm_flash.fast.kernels import fp8, swiglu
+    from palm_flash.fast.train.kernels import fp8, swiglu
 
     palm = PaLM.from_config(replace(config, depth=1))
     x = torch.empty(2, 512, config.dim, dtype=dtype, requires_grad=True)
@@ -56,8 +58,8 @@ def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
     if block.covers(config, dtype):
         rotary = rotary_table(config, torch.arange(512), 512, dtype)
         for graphed in (False, True):
-            with updating("none", {}, graphed):
-                x = block.norm(palm.norm, block.block(palm.layers[0], x, rotary, lambda q, k, v: q + k + v))
+            step = StepOptions(is_graphed=graphed)
+            x = block.norm(palm.norm, block.block(palm.layers[0], x, rotary, lambda q, k, v: q + k + v, step=step))
         orthogonal.orthogonalize(torch.empty(2, config.ff_width, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
         orthogonal.orthogonalize(torch.empty(2, 128, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
     head = palm.head_weight().to(dtype)
@@ -72,7 +74,8 @@ def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
 
 
 def decode(config: PaLMConfig, dtype: torch.dtype, batch: int, capacity: int) -> None:
-    from palm_flash.fast.kernels import attend, int8
+    from palm_flash.fast.decode.kernels import attend
+    from palm_flash.fast.kernels import int8
 
     palm = PaLM.from_config(replace(config, depth=2)).to(dtype).requires_grad_(False)
     for name in ("proj_in", "proj_out"):
@@ -141,7 +144,10 @@ def unused_on(sm: int) -> tuple[str, ...]:
 
 
 def kernel_modules() -> list[Any]:
-    return [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
+    packages = [importlib.import_module(f"palm_flash.fast.{name}kernels") for name in ("", "train.", "decode.")]
+    return [
+        importlib.import_module(f"{p.__name__}.{m.name}") for p in packages for m in pkgutil.iter_modules(p.__path__)
+    ]
 
 
 def name_of(kernel: JITFunction) -> str:

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from palm_flash import PaLM
 from palm_flash.checkpoint.export import export
-from palm_flash.fast import matvec
+from palm_flash.fast.decode import cpu as matvec
 
 PROMPT, NEW = 128, 384
 

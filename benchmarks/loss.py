@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import seconds_per_call, take_turns
 from torch import Tensor
 
-from palm_flash.fast.loss import summed_cross_entropy
+from palm_flash.fast.train.loss import summed_cross_entropy
 
 TOKENS, WIDTH, VOCABULARY, Z_LOSS = 32_768, 512, 20_000, 1e-4
 

@@ -2,36 +2,57 @@
 
     tokens -> embedding -> depth x ParallelBlock -> LayerNorm -> logits, through the same embedding matrix
 
-This file and `layers/block.py` are the model, and an edit to either takes effect everywhere. `fast.choose` may run a
-part on faster code, but only after checking that it gives what is written here.
-The base classes add presets and LoRA scopes, sampling, and saving.
+This file and `layers/block.py` are the model, and an edit to either takes effect everywhere: `fast` runs a part on
+faster code only while that part is unedited. The class starts with the mathematics, and goes on to sampling, LoRA and
+its settings. Its base class saves and loads it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from palm_flash import fast
+from palm_flash.checkpoint import building
 from palm_flash.checkpoint.pretrained import Pretrained
-from palm_flash.generation.mixin import Generating
+from palm_flash.fast import edits, source
+from palm_flash.fast.decode.decoder import Weights, weights_of
+from palm_flash.fast.outputs import Outputs, outputs_of
+from palm_flash.fast.train.update import NO_STEP
+from palm_flash.generation.call import device_of
+from palm_flash.generation.generate import generate, stream
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.configured import Configured
-from palm_flash.layers.dtypes import compute_dtype, widen
-from palm_flash.layers.inputs import next_token_pairs
+from palm_flash.layers.config import PRESETS, PaLMConfig
+from palm_flash.layers.lora import Adapter, LoRA, merge_adapters, new_adapters
+from palm_flash.layers.loss import next_token_pairs
 from palm_flash.layers.norm import LayerNorm
-from palm_flash.layers.offload import embedding_matrix
 from palm_flash.layers.rotary import rotary_table
 from palm_flash.layers.sequences import Packing, arrange
+from palm_flash.runtime.dtypes import compute_dtype, widen
+from palm_flash.runtime.inputs import check_tokens, reorder
+from palm_flash.runtime.memory import embedding_matrix
+from palm_flash.runtime.modules import own_class
+
+Model = TypeVar("Model", bound="PaLM")
 
 
-class PaLM(Configured, Generating, Pretrained):
-    """`PaLM(num_tokens=20000, dim=512, depth=12)`. `PaLMConfig` says what each option means."""
+class PaLM(Pretrained):
+    """`PaLM(num_tokens=20000, dim=512, depth=12)`. Any other field of `PaLMConfig` can be given by name."""
 
     kind = "palm"
-    block_class: type[nn.Module] = ParallelBlock  # a subclass can name its own
+    config_class: type[PaLMConfig] = PaLMConfig  # a subclass's own fields become its options and flags, and are saved
+    block_class: type[nn.Module] = ParallelBlock
+
+    default_scope: str | None = None  # the LoRA scope of calls that name none; it is saved with the model
+    activation_checkpointing = False  # keep each block's input alone, and run the block again in the backward pass
+    fixed_shapes = False  # a promise that batches come in few shapes, which lets attention use cuDNN
+    use_fast_paths = True  # False runs every layer as it is written, still with flash attention
+    use_twins = True  # an earlier name of that switch. Either can turn it off
+    step_options = NO_STEP  # set by our training step while it runs
 
     def __init__(
         self, *, num_tokens: int, dim: int, depth: int, finetune_scopes: Sequence[str] = (), **options: Any
@@ -39,11 +60,14 @@ class PaLM(Configured, Generating, Pretrained):
         super().__init__()
         self.config = config = self.config_class(num_tokens=num_tokens, dim=dim, depth=depth, **options)
         self.token_emb = nn.Embedding(num_tokens, dim)
-        self.layers = nn.ModuleList(self.block_class(config) for _ in range(depth))
+        self.layers: Any = nn.ModuleList(self.block_class(config) for _ in range(depth))
         self.norm = LayerNorm(dim)
-        self.finetune_modules = nn.ModuleDict()
+        self.finetune_modules: Any = nn.ModuleDict()  # LoRA: for each scope, an Adapter for each block
         self.reset_parameters()
-        self.add_scopes(finetune_scopes)
+        if not isinstance(finetune_scopes, tuple | list):
+            raise ValueError(f"finetune_scopes must be a tuple or list of names, not {finetune_scopes!r}")
+        for scope in finetune_scopes:
+            self.add_finetune_params(scope)
 
     def reset_parameters(self, output_scale: float = 1.0) -> None:
         """Draw every weight anew. With `output_scale` 0, each block starts as the identity."""
@@ -52,7 +76,9 @@ class PaLM(Configured, Generating, Pretrained):
         for block in self.layers:
             if hasattr(block, "reset_parameters"):
                 block.reset_parameters(output_scale)
-        self.reset_adapters()
+        for module in self.finetune_modules.modules():
+            if isinstance(module, LoRA):
+                module.reset_parameters()
 
     def forward(
         self, tokens: Tensor, mask: Tensor | None = None, *,
@@ -124,6 +150,136 @@ class PaLM(Configured, Generating, Pretrained):
         """Each target's log-probability and each position's entropy; 0 where the target is negative."""
         return fast.logprobs(self, hidden, targets, temperature)
 
+    def checked(self, tokens: Tensor, mask: Tensor | None, for_loss: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Valid tokens and their mask. Negative ids are padding in a non-causal model; so is a loss's ignore index."""
+        padding, ignored = None, self.config.cross_entropy_ignore_index
+        if not self.config.causal:
+            padding = tokens < 0
+        elif for_loss and ignored < 0 and tokens.dtype != torch.uint8:
+            padding = tokens == ignored
+        return check_tokens(tokens, mask, self.config.num_tokens, padding)
+
+    def outputs(self) -> Outputs:
+        """Hidden states, logits and losses that respect a subclass's `forward` and any hook on the model."""
+        return outputs_of(self)
+
     def edit(self) -> str | None:
-        """How this model differs from the PaLM that we ship, by a change to its modules or to our source."""
-        return fast.source_edit(self)
+        """How this model's logits may differ from those of the PaLM that we ship, or None."""
+        return edits.model_edit(self, int8=True)
+
+    # Sampling
+
+    generate = generate
+    stream = stream
+
+    def new_cache(self, batch: int, capacity: int) -> KVCache:
+        """An empty cache for `capacity` tokens a row, to pass to the model with each further piece of a text."""
+        device = device_of(self)
+        shape = (len(self.layers), 2, batch, capacity, self.config.dim_head)
+        store = torch.zeros(shape, dtype=fast.dtype_of(self, device), device=device)
+        return KVCache(store, torch.zeros(batch, dtype=torch.int64, device=device))
+
+    def next_logits(self, tokens: Tensor, mask: Tensor | None, cache: KVCache | None, **lora: Any) -> Tensor:
+        """The logits (B, V) that follow each row's last real token."""
+        outputs = self.outputs()
+        states = outputs.states(tokens, mask, cache=cache, **lora)
+        last = states[:, -1:] if mask is None else reorder(states, mask.cumsum(dim=1).argmax(dim=1, keepdim=True))
+        return outputs.logits(last)[:, 0]
+
+    def decode_weights(self) -> Weights:
+        return weights_of(self)
+
+    # LoRA. A scope is a named set of adapters. A call picks one scope or none, so all of them share the base weights.
+
+    def adapters(self, finetune_scope: str | None = None, disable_lora: bool = False) -> Sequence[Adapter | None]:
+        """What each block is to use."""
+        scope = self.default_scope if finetune_scope is None else finetune_scope
+        return [None] * len(self.layers) if scope is None or disable_lora else self._scope(scope)
+
+    def add_finetune_params(self, scope: str, lora_r: int | None = None) -> None:
+        """Add a scope. Until it is trained it changes nothing."""
+        if not isinstance(scope, str) or not scope or "." in scope or hasattr(self.finetune_modules, scope):
+            raise ValueError(f"{scope!r} cannot name a new LoRA scope: it is no text, is empty, has a dot or is taken")
+        rank = self.config.lora_r if lora_r is None else lora_r
+        self.finetune_modules[scope] = new_adapters(self.config, self.layers, rank)
+
+    def remove_finetune_params(self, scope: str) -> nn.Module:
+        adapters = self._scope(scope)
+        del self.finetune_modules[scope]
+        if self.default_scope == scope:
+            self.default_scope = None
+        return adapters
+
+    def merge_finetune_params(self, scope: str) -> None:
+        """Add a scope's changes to the base weights, and remove it."""
+        merge_adapters(self._scope(scope), self.layers)
+        self.remove_finetune_params(scope)
+
+    def finetune_parameters(self, scope: str = "default") -> list[nn.Parameter]:
+        return list(self._scope(scope).parameters())
+
+    def palm_parameters(self) -> list[nn.Parameter]:
+        """The base weights: all but the scopes'."""
+        return [weight for name, weight in self.named_parameters() if not name.startswith("finetune_modules.")]
+
+    def scope_ranks(self) -> dict[str, int]:
+        return {scope: adapters[0].q.A.shape[1] for scope, adapters in self.finetune_modules.items()}
+
+    def _scope(self, scope: str) -> Any:
+        if scope not in self.finetune_modules:
+            raise ValueError(f"no LoRA scope {scope!r}; this model has {list(self.finetune_modules) or 'none'}")
+        return self.finetune_modules[scope]
+
+    # Settings
+
+    @classmethod
+    def from_config(cls: type[Model], config: PaLMConfig) -> Model:
+        return cls(**config.arguments())
+
+    @classmethod
+    def from_preset(cls: type[Model], name: str, **changes: Any) -> Model:
+        if name not in PRESETS:
+            raise ValueError(f"no preset {name!r}; choose from {', '.join(PRESETS)}")
+        sizes = {size: getattr(PRESETS[name], size) for size in ("num_tokens", "dim", "depth", "heads", "dim_head")}
+        return cls.from_config(cls.config_class(**sizes | changes))
+
+    @classmethod
+    def from_settings(cls: type[Model], settings: dict[str, Any]) -> Model:
+        options = building.with_tuples(cls.config_class, settings)
+        ranks, default_scope = options.pop("finetune_scopes"), options.pop("default_scope")
+        palm = cls(**options)
+        for scope, rank in ranks.items():
+            palm.add_finetune_params(scope, rank)
+        palm.default_scope = default_scope
+        palm.adapters()  # raises if that scope is not there
+        return palm
+
+    def settings(self) -> dict[str, Any]:
+        """The attention back end is one machine's choice, and is not saved."""
+        config = self.config.arguments() | self._own_arguments | {"attn_backend": "auto"}
+        return config | {"finetune_scopes": self.scope_ranks(), "default_scope": self.default_scope}
+
+    def architecture(self) -> str | None:
+        """The user's class that this model was built from, as MODULE:CLASS; or else that of a block put into it."""
+        kinds = map(own_class, (self, *self.layers))
+        own = [kind for kind in kinds if not kind.__module__.startswith(("palm_flash.", "torch."))]
+        return f"{own[0].__module__}:{own[0].__name__}" if own else None
+
+    def set_dropout(self: Model, dropout: float) -> Model:
+        """Set attention and feed-forward dropout, and residual dropout and `nn.Dropout` layers where there are any."""
+        names = ["attn_dropout", "ff_dropout", *["residual_dropout"] * bool(self.config.residual_dropout)]
+        rates: dict[str, Any] = dict.fromkeys(names, dropout)
+        for module in self.modules():
+            if isinstance(config := getattr(module, "config", None), PaLMConfig):
+                module.config = replace(config, **rates)  # type: ignore[assignment]
+            elif isinstance(module, nn.Dropout):
+                module.p = dropout
+        return self
+
+    @property
+    def _no_split_modules(self) -> tuple[str, ...]:
+        """What Accelerate keeps on one device, and wraps for FSDP."""
+        return tuple({type(block).__name__: None for block in self.layers})
+
+
+source.parts()  # notes the code as it stands, so that a function that is replaced later is found

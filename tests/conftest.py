@@ -52,5 +52,5 @@ def kernel_dtype(device, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("the interpreter is off when there is a GPU")
     monkeypatch.setattr(kernels, "usable", lambda x: x.dtype != torch.float64)
-    monkeypatch.setattr(kernels, "obstacle", lambda device: None)
+    monkeypatch.setattr(kernels, "unavailable", lambda device: None)
     return torch.float16

@@ -56,20 +56,20 @@ def choose(case: Case, backend: str = "auto") -> Choice:
     if case.release < OLDEST_TORCH:
         raise ValueError(f"flash attention needs PyTorch 2.6 or later, not {case.torch_version}: pip install -U torch")
     if backend not in ("auto", "sdpa"):
-        if cause := obstacle(backend, case):
+        if cause := unsupported(backend, case):
             raise ValueError(f"attention backend {backend!r} cannot run here: {cause}; use 'auto'")
         return Choice((backend,), "asked for by name")
 
     wanted = list(SDPA_KERNELS) if case.device == "cuda" else ["flash", "math"]
     if case.device == "cuda" and case.mask == "keys" and backend == "auto":
         wanted.insert(0, "varlen")
-    causes = {kernel: obstacle(kernel, case) or _drawback(kernel, case) for kernel in wanted}
+    causes = {kernel: unsupported(kernel, case) or _drawback(kernel, case) for kernel in wanted}
     kernels = tuple(kernel for kernel in wanted if not causes[kernel])
     passed_over = [f"not {kernel}: {causes[kernel]}" for kernel in wanted[: wanted.index(kernels[0])]]
     return Choice(kernels, "; ".join(passed_over) or "the fastest kernel for this case")
 
 
-def obstacle(kernel: str, case: Case) -> str | None:
+def unsupported(kernel: str, case: Case) -> str | None:
     """Why `kernel` cannot run `case`, or None if it can."""
     if kernel == "math":
         return None
@@ -90,10 +90,10 @@ def obstacle(kernel: str, case: Case) -> str | None:
 
     if case.dtype not in (torch.float16, torch.bfloat16):
         return f"it takes fp16 or bf16, not {str(case.dtype).removeprefix('torch.')}"
-    if not case.rocm and (cause := _nvidia_obstacle(kernel, case)):
+    if not case.rocm and (cause := _unsupported_on_nvidia(kernel, case)):
         return cause
     if kernel == "cudnn":
-        return _cudnn_obstacle(case)
+        return _unsupported_by_cudnn(case)
     if kernel == "flash":
         return None if case.mask in ("none", "folded") else "it takes no mask"
     if case.mask == "pairs":
@@ -107,7 +107,7 @@ def obstacle(kernel: str, case: Case) -> str | None:
     return None if case.mask == "keys" else "it serves non-causal attention with a key mask"
 
 
-def _nvidia_obstacle(kernel: str, case: Case) -> str | None:
+def _unsupported_on_nvidia(kernel: str, case: Case) -> str | None:
     if case.capability < (8, 0):
         return "it needs compute capability 8.0"
     if case.capability > (9, 0) and case.release < (2, 7):
@@ -117,7 +117,7 @@ def _nvidia_obstacle(kernel: str, case: Case) -> str | None:
     return f"its largest head size on this GPU is {widest}" if case.head_size > widest else None
 
 
-def _cudnn_obstacle(case: Case) -> str | None:
+def _unsupported_by_cudnn(case: Case) -> str | None:
     if case.cudnn_version < 9_00_00:
         return "it needs cuDNN 9"
     if case.mask != "none":
@@ -140,3 +140,6 @@ def _drawback(kernel: str, case: Case) -> str | None:
     if kernel == "cudnn" and not case.fixed_shapes:
         return "it plans anew for every shape, and shapes may vary"
     return None
+
+
+obstacle = unsupported  # FORWARD

@@ -24,7 +24,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     try:
         yield staging
         for path in staging.rglob("*"):
-            if path.is_file():
+            if path.is_file() and not path.is_symlink() and os.access(path, os.W_OK):  # a user's file may be read-only
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
         staging.rename(folder / WRITTEN)

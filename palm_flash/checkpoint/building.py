@@ -1,5 +1,7 @@
 """Building a model from its settings, with no memory for its weights, so that absurd sizes cost nothing."""
 
+import inspect
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from palm_flash.checkpoint.folder import Saved
-from palm_flash.fast.stock import own_class
+from palm_flash.runtime.modules import own_class
 
 
 def empty(kind: Any, saved: Saved, source: str | Path) -> Any:
@@ -65,6 +67,21 @@ def holds_unsaved_tensors(model: nn.Module) -> bool:
     attributes = [vars(module) | {"_parameters": None, "_buffers": None} for module in model.modules()]
     is_unsaved = dict(model.named_buffers()).keys() - model.state_dict().keys()
     return bool(is_unsaved) or any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(attributes))
+
+
+def own_arguments(kind: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a PaLM subclass's constructor that are no part of its config, and are not at their defaults."""
+    parameters = inspect.signature(kind.__init__).parameters
+    given = kwargs | dict(zip(list(parameters)[1:], args))
+    known = {"finetune_scopes", *(field.name for field in fields(kind.config_class))}
+    known |= {name for name in given.keys() & parameters if given[name] is parameters[name].default}
+    return {name: value for name, value in given.items() if name not in known}
+
+
+def with_tuples(config_class: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings` with a tuple wherever the config asks for one. JSON gives them back as lists."""
+    tuples = {field.name for field in fields(config_class) if "tuple" in str(field.type).lower()}
+    return settings | {name: tuple(settings[name]) for name in tuples if isinstance(settings.get(name), list)}
 
 
 def flat(settings: dict[str, Any]) -> dict[str, Any]:

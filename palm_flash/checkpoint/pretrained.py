@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from palm_flash.checkpoint import building
 from palm_flash.checkpoint.atomic import replacing
 from palm_flash.checkpoint.building import assign, changed, empty, empty_like, flat, for_real, holds_unsaved_tensors
 from palm_flash.checkpoint.export import is_export, read_export
@@ -34,6 +35,13 @@ class Pretrained(nn.Module, ABC):
     kind: str
     tokenizer: Tokenizer | None = None  # saved and loaded with the model
     metadata: Mapping[str, Any] = {}  # likewise: JSON values about its training. Assign a new mapping to change it
+    _own_arguments: dict[str, Any]  # those that a subclass's constructor keeps for itself, to be saved with the config
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        model = super().__new__(cls)
+        if hasattr(cls, "config_class"):
+            vars(model)["_own_arguments"] = building.own_arguments(cls, args, kwargs)
+        return model
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from palm_flash.checkpoint.folder import PROJECTIONS, int8_names
 from palm_flash.checkpoint.state_dict import as_floats, check_tensors, plain_key
-from palm_flash.fast.stock import own_class
-from palm_flash.layers.dtypes import is_packed, is_torchao
-from palm_flash.layers.frozen import float_matrix
-from palm_flash.layers.quantized import Int8Linear
+from palm_flash.runtime.dtypes import is_packed, is_torchao
+from palm_flash.runtime.modules import own_class
+from palm_flash.runtime.quantized import Int8Linear, float_matrix
 
 # Where torch.compile, activation checkpointing and FSDP keep the module that they run.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -1,5 +1,5 @@
-"""Twins: faster code that computes what a part of the plain model does. `chooser` decides when one may stand in."""
+"""Faster code that computes what a part of the plain model does. `chooser` decides when it may run."""
 
-from palm_flash.fast.chooser import choose, cross_entropy, describe, logprobs, source_edit
+from palm_flash.fast.chooser import choose, cross_entropy, describe, dtype_of, logprobs
 
-__all__ = ["choose", "cross_entropy", "describe", "logprobs", "source_edit"]
+__all__ = ["choose", "cross_entropy", "describe", "dtype_of", "logprobs"]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from palm_flash.fast import kernels, stock
+from palm_flash.fast import kernels
+from palm_flash.runtime.modules import first_hook
 
 _failed: set[type] = set()
 
@@ -33,7 +34,7 @@ def _compiled(decoding: bool) -> Callable[..., Tensor]:
 
 def can_compile(layer: Any) -> bool:
     """Compiled code does not notice a hook that comes or goes."""
-    return type(layer) not in _failed and not stock.hooked(layer)
+    return type(layer) not in _failed and not first_hook(layer)
 
 
 def forward(layer: Any, *inputs: Any, decoding: bool = False) -> Tensor:

@@ -14,11 +14,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from palm_flash.fast import stock
+from palm_flash.fast import source
+from palm_flash.layers.config import PaLMConfig
+from palm_flash.runtime.modules import GLOBAL_HOOKS, HOOKS, first_hook, has_gradient_hooks
 
 Result = TypeVar("Result")
 Batches = list[dict[str, Tensor]]
 CHANGES_ITSELF = "the model's code changes its own attributes"
+_MODULE_STATE = {*vars(nn.Module()), "step_options"} - {"training"}
 _recorded: weakref.WeakSet["Graphs"] = weakref.WeakSet()
 
 
@@ -74,9 +77,20 @@ def renew_accumulators(weights: Iterable[Tensor]) -> None:
             weight.data = data
 
 
+def fingerprint(model: nn.Module) -> tuple:
+    """All that a CUDA graph of `model` takes for granted: code, modules, hooks, addresses and plain attributes."""
+    facts: list[Any] = [any(GLOBAL_HOOKS), *(value for part in source.parts().values() for value in part.now())]
+    for module in model.modules():
+        state = vars(module)
+        facts += type(module), type(module).forward, *[len(state[name]) for name in HOOKS]
+        facts += map(_fact, (*module._parameters.values(), *module._buffers.values()))
+        facts += [_fact(state[name]) for name in sorted(state.keys() - _MODULE_STATE)]
+    return tuple(facts)
+
+
 def watched(work: Callable[[], object], models: Sequence[nn.Module]) -> str | None:
     """Run `work`, and say why it cannot be replayed: it waited for the GPU, or it changed a model's attributes."""
-    before, mode = list(map(stock.fingerprint, models)), torch.cuda.get_sync_debug_mode()
+    before, mode = list(map(fingerprint, models)), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught, recording_stream():
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -86,7 +100,7 @@ def watched(work: Callable[[], object], models: Sequence[nn.Module]) -> str | No
             torch.cuda.set_sync_debug_mode(mode)
     if any("called a synchronizing" in str(warning.message) for warning in caught):
         return "the model's code waits for the GPU"
-    return None if list(map(stock.fingerprint, models)) == before else CHANGES_ITSELF
+    return None if list(map(fingerprint, models)) == before else CHANGES_ITSELF
 
 
 class Graphs:
@@ -96,22 +110,24 @@ class Graphs:
         self.models, self.limit, self.eager_runs = models, limit, eager_runs
         self.by_shapes: dict[tuple, tuple[torch.cuda.CUDAGraph, Batches, Any]] = {}
         self.state: tuple = ()
-        self.obstacle: str | None = None
+        self.fallback: str | None = None  # why the work runs without a graph
         self.is_watched = False
 
     def __len__(self) -> int:
         return len(self.by_shapes)
 
+    obstacle = property(lambda self: self.fallback)  # FORWARD
+
     def find(self, batches: Batches, settings: tuple = ()) -> bool:
         """Whether a graph serves these batches. `settings` are any other values that the work depends on."""
-        state = (settings, *map(stock.fingerprint, self.models))
-        if state != self.state and self.obstacle != CHANGES_ITSELF:
+        state = (settings, *map(fingerprint, self.models))
+        if state != self.state and self.fallback != CHANGES_ITSELF:
             self.state, self.by_shapes, self.is_watched = state, {}, False
-            self.obstacle = next(filter(None, map(stock.hooked, self.models)), None)  # a hook must run every time
+            self.fallback = next(filter(None, map(first_hook, self.models)), None)  # a hook must run every time
         return _shapes(batches) in self.by_shapes
 
     def has_room(self) -> bool:
-        return self.obstacle is None and len(self) < self.limit
+        return self.fallback is None and len(self) < self.limit
 
     def replay(self, batches: Batches) -> Any:
         """The work's result, which holds until any of these graphs is replayed again."""
@@ -131,11 +147,11 @@ class Graphs:
             return result
         if not self.is_watched:
             with torch.random.fork_rng([torch.cuda.current_device()]):
-                self.is_watched, self.obstacle = True, watched(lambda: dry(batches), self.models)
-                if self.obstacle:  # or else the first run of something, which a second does not repeat
-                    self.obstacle = watched(lambda: dry(batches), self.models)
-            self.state = (self.state[0], *map(stock.fingerprint, self.models))
-        if self.obstacle is None:
+                self.is_watched, self.fallback = True, watched(lambda: dry(batches), self.models)
+                if self.fallback:  # or else the first run of something, which a second does not repeat
+                    self.fallback = watched(lambda: dry(batches), self.models)
+            self.state = (self.state[0], *map(fingerprint, self.models))
+        if self.fallback is None:
             inputs = [{name: tensor.clone() for name, tensor in batch.items()} for batch in batches]
             pool = next(iter(self.by_shapes.values()))[0].pool() if self.by_shapes else None
             try:
@@ -155,6 +171,59 @@ def release_all() -> None:
     """Drop every `Graphs`' recordings. NCCL cannot shut down while one still holds a collective."""
     for graphs in _recorded:
         graphs.by_shapes.clear()
+
+
+class Branch:
+    """Work on a second stream, from a `fork` until the `join`. Off, it runs in line.
+
+    Inside a CUDA graph, two streams are two branches that run side by side, and cost nothing.
+    """
+
+    def __init__(self, name: str, on: bool) -> None:
+        self.stream = side_stream(torch.cuda.current_device(), name) if on and torch.cuda.is_available() else None
+        self.running: list[Callable] = []  # they hold their tensors, whose memory must not be reused before the join
+
+    def fork(self, work: Callable[[], Result]) -> Result:
+        if self.stream is None:
+            return work()
+        self.running.append(work)
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            return work()
+
+    def join(self) -> None:
+        if self.stream is not None and self.running:
+            torch.cuda.current_stream().wait_stream(self.stream)
+            self.running.clear()
+
+    def guarding(self, weight: Tensor) -> Tensor:
+        """`weight`, whose gradient may be made on this branch: autograd joins before it hands that on."""
+        return _Join.apply(weight, self) if self.stream is not None and weight.requires_grad else weight
+
+
+class _Join(torch.autograd.Function):
+    """Autograd runs the latest of the ready nodes first, so this waits until all that came after it is done."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, branch: Branch) -> Tensor:
+        ctx.branch = branch
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.branch.join()
+        return gradient, None
+
+
+def _fact(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, PaLMConfig):
+        return value
+    if isinstance(value, Tensor):
+        hooks = has_gradient_hooks(value)
+        return (value.data_ptr() if type(value) in (Tensor, nn.Parameter) else id(value)), value.requires_grad, hooks
+    if isinstance(value, list | dict | set):
+        return id(value), len(value)
+    return id(value)
 
 
 def _shapes(batches: Batches) -> tuple:

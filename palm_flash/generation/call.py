@@ -2,22 +2,25 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from palm_flash.data import chat
-from palm_flash.fast import decoding
+from palm_flash.fast.decode import serve
 from palm_flash.generation.loop import ENDED, Chunks, Request, Step, plain_decode, until_ended, until_full
 from palm_flash.generation.sampling import Sampling
 from palm_flash.generation.text import as_strings, padded, prompt_tokens, until_stopped
 from palm_flash.layers.config import MAX_SIZE
-from palm_flash.layers.inputs import check_tokens
+from palm_flash.runtime.inputs import check_tokens
+
+if TYPE_CHECKING:
+    from palm_flash.palm import PaLM
 
 GPU_CHUNK = 32  # steps between two looks for the end of the rows
 STOP_CHUNK = 8  # the same on other devices, where a look for stop strings decodes every row
@@ -31,9 +34,9 @@ class CannotCache(ValueError):
 
 @dataclass
 class Call:
-    """The arguments, as `Generating.generate` explains them. Once it is built, the prompt is tokens (B, T)."""
+    """The arguments, as `generate` explains them. Once it is built, the prompt is tokens (B, T)."""
 
-    palm: Any
+    palm: "PaLM"
     sampling: Sampling
     seq_len: Any
     prompt: Any
@@ -47,11 +50,6 @@ class Call:
     disable_lora: bool
     cache: Any
     chunk: int | None
-
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Call":
-        sampling = Sampling(**{field.name: arguments[field.name] for field in fields(Sampling)})
-        return cls(arguments["self"], sampling, *(arguments[field.name] for field in fields(cls)[2:]))
 
     def __post_init__(self) -> None:
         config, self.device = self.palm.config, device_of(self.palm)
@@ -149,7 +147,7 @@ class Call:
             yield prompt
         if self.new_tokens:
             adapters = palm.adapters(self.finetune_scope, self.disable_lora)
-            yield from decoding.decode(palm, adapters, step, request, plain)
+            yield from serve.decode(palm, adapters, step, request, plain)
 
     def _watched(self, pieces: Chunks, limit: int) -> Chunks:
         """Warn, once for a model, when a row does pass the trained length. Most rows that may do so end before."""
@@ -168,6 +166,6 @@ class Call:
                 yield piece
 
 
-def device_of(palm: Any) -> torch.device:
+def device_of(palm: "PaLM") -> torch.device:
     device = next(palm.token_emb.parameters()).device
     return torch.device("cpu") if device.type == "meta" else device  # an offloaded weight shows as meta

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +12,9 @@ from palm_flash.generation.sampling import Sampling
 from palm_flash.generation.text import as_strings, stream_text
 from palm_flash.layers.cache import KVCache
 
+if TYPE_CHECKING:
+    from palm_flash.palm import PaLM
+
 DEFAULT_LENGTH = 1024  # for a model whose trained length is unknown
 REPLY_ROOM = 256  # tokens that are kept free for a reply, or half the length if that is less
 
@@ -20,7 +23,7 @@ class Conversation:
     """`reply(text)` yields the model's answer in pieces. The oldest exchanges give way to stay within `seq_len`."""
 
     def __init__(
-        self, palm: Any, system: str | None = None, *, seq_len: int | None = None, max_new_tokens: int | None = None,
+        self, palm: "PaLM", system: str | None = None, *, seq_len: int | None = None, max_new_tokens: int | None = None,
         sampling: Sampling | None = None, stop: str | Sequence[str] = (), generator: torch.Generator | None = None,
     ) -> None:  # fmt: skip
         if palm.tokenizer is None:

@@ -30,9 +30,6 @@ class Sampling:
             raise ValueError(f"min_p must be from 0 to 1, not {self.min_p!r}")
         check_range(self, "repetition_penalty", 1e-3, 1e6)
 
-    def draw(self, logits: Tensor, generator: torch.Generator | None) -> Tensor:
-        return sample(logits, self, generator)
-
     @staticmethod
     def penalized(logits: Tensor, seen: Tensor, penalty: float | Tensor) -> Tensor:
         """Logits (B, V) with those of the `seen` tokens moved down."""

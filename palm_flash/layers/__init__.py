@@ -1,1 +1,1 @@
-"""The parts that PaLM is made of."""
+"""The mathematics that PaLM is made of, in plain PyTorch."""

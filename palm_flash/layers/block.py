@@ -19,11 +19,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from palm_flash.layers.config import PaLMConfig
-from palm_flash.layers.dtypes import as_input_of
-from palm_flash.layers.frozen import project  # project(linear, x) is linear(x), also for a quantized one
 from palm_flash.layers.lora import Adapter
 from palm_flash.layers.norm import LayerNorm, qk_norm
 from palm_flash.layers.rotary import rotate
+from palm_flash.runtime.dtypes import as_input_of
+from palm_flash.runtime.quantized import project  # project(linear, x) is linear(x), also for a quantized one
 
 # (q, k, v) -> softmax(q k^T / sqrt(D)) v, as `attention/reference.py` spells out. Masks and caches are the caller's.
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]

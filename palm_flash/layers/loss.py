@@ -1,34 +1,38 @@
-"""Losses a chunk of tokens at a time, so that the (tokens x vocabulary) logits never exist all at once.
+"""Next-token prediction: which token is each position's target, and how likely the model finds it."""
 
-A chunk's logits are dropped after use, and made again for the backward pass.
-"""
-
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from palm_flash.layers.dtypes import widen
-
-CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**22}  # enough to fill a GPU; few enough to stay in a CPU's cache
-
-
-def chunks(hidden: Tensor, vocabulary: int) -> Iterator[slice]:
-    """Slices of the rows of `hidden` (N, C)."""
-    size = max(CHUNK_LOGITS.get(hidden.device.type, 2**24) // vocabulary, 1)
-    size = 1 << size.bit_length() - 1
-    return (slice(start, start + size) for start in range(0, max(len(hidden), 1), size))
+from palm_flash.layers.config import PaLMConfig
+from palm_flash.runtime.dtypes import widen
+from palm_flash.runtime.inputs import real_first, reorder
 
 
-def in_chunks(work: Callable[[Tensor, Tensor], Any], hidden: Tensor, targets: Tensor, vocabulary: int) -> list[Any]:
-    """What `work` gives for each chunk of `hidden` (..., C) and `targets` (...), as a batch of one row."""
-    hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten()
-    pieces = [(hidden[None, rows], targets[None, rows]) for rows in chunks(hidden, 4 * vocabulary)]  # fp32, and copies
-    if len(pieces) == 1 or not torch.is_grad_enabled():
-        return [work(*piece) for piece in pieces]
-    return [checkpoint(work, *piece, use_reentrant=False) for piece in pieces]
+class Inputs(NamedTuple):
+    tokens: Tensor
+    mask: Tensor | None
+    extra_embed: Tensor | None
+
+
+def next_token_pairs(
+    config: PaLMConfig, tokens: Tensor, mask: Tensor | None, extra_embed: Tensor | None
+) -> tuple[Inputs, Tensor]:
+    """All tokens but the last, and as their targets all but the first. A target that does not count is -1."""
+    if tokens.shape[1] < 2:
+        raise ValueError(f"a next-token loss needs at least 2 tokens in a row, not {tokens.shape[1]}")
+    if not config.causal:
+        warnings.warn("a non-causal model sees the tokens it is asked to predict", stacklevel=1)
+    if extra_embed is not None:
+        extra_embed = extra_embed.expand(*tokens.shape, config.dim)
+        extra_embed = (extra_embed if mask is None else reorder(extra_embed, real_first(mask)))[:, :-1]
+    if mask is not None:  # a token's target is the next real one
+        order = real_first(mask)
+        tokens, mask = reorder(tokens, order), reorder(mask, order)[:, 1:]
+    counts = tokens[:, 1:] != config.cross_entropy_ignore_index
+    return Inputs(tokens[:, :-1], mask, extra_embed), tokens[:, 1:].where(counts if mask is None else counts & mask, -1)
 
 
 def logprobs_of(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:

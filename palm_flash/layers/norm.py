@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from palm_flash.layers.dtypes import widen
+from palm_flash.runtime.dtypes import widen
 
 LAYER_NORM_EPS = 1e-5
 QK_NORM_EPS = 1e-12

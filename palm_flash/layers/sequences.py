@@ -4,7 +4,7 @@ The blocks know none of this. They get their attention as a function.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +14,13 @@ from palm_flash.attention import attend, ring_attention, shard_positions
 from palm_flash.attention.packed import packed_attention
 from palm_flash.layers.block import Attention
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.inputs import real_first, reorder
+from palm_flash.runtime.inputs import real_first, reorder
+
+if TYPE_CHECKING:
+    from palm_flash.palm import PaLM
 
 
-def arrange(palm: Any, tokens: Tensor, mask: Tensor | None, cache: KVCache | None, ring: Any, packed: Any) -> "Rows":
+def arrange(palm: "PaLM", tokens: Tensor, mask: Tensor | None, cache: KVCache | None, ring: Any, packed: Any) -> "Rows":
     if ring is not None:
         if mask is not None or cache is not None or (palm.config.attn_dropout and palm.training):
             raise ValueError("a ring takes no mask, cache or attention dropout; pad on the right, or use no ring")
@@ -34,7 +37,7 @@ def arrange(palm: Any, tokens: Tensor, mask: Tensor | None, cache: KVCache | Non
 class Rows:
     """Each row is a text. Its padding moves to the right, where a causal model needs no mask to ignore it."""
 
-    def __init__(self, palm: Any, tokens: Tensor, mask: Tensor | None) -> None:
+    def __init__(self, palm: "PaLM", tokens: Tensor, mask: Tensor | None) -> None:
         config = palm.config
         self.order = None if mask is None else real_first(mask)
         self.mask = None if mask is None else self.gather(mask)
@@ -63,7 +66,7 @@ class Rows:
 class CachedRows(Rows):
     """Each row goes on from the text whose keys and values are in the cache."""
 
-    def __init__(self, palm: Any, tokens: Tensor, mask: Tensor | None, cache: KVCache) -> None:
+    def __init__(self, palm: "PaLM", tokens: Tensor, mask: Tensor | None, cache: KVCache) -> None:
         super().__init__(palm, tokens, mask)
         has_history = cache.has_history
         self.cache, self.positions, self.span = cache, cache.advance(tokens, self.mask), cache.capacity
@@ -76,7 +79,7 @@ class CachedRows(Rows):
 class RingRows(Rows):
     """The tokens are this process's `shard_sequence` of rows that a group of processes shares."""
 
-    def __init__(self, palm: Any, tokens: Tensor, group: Any) -> None:
+    def __init__(self, palm: "PaLM", tokens: Tensor, group: Any) -> None:
         super().__init__(palm, tokens, None)
         self.span = tokens.shape[1] * group.size()
         self.positions = shard_positions(self.span, group=group, device=tokens.device)
@@ -98,7 +101,7 @@ class PackedRows(Rows):
     Slots that are left over form texts of their own, which nothing reads.
     """
 
-    def __init__(self, palm: Any, mask: Tensor, packing: Packing) -> None:
+    def __init__(self, palm: "PaLM", mask: Tensor, packing: Packing) -> None:
         super().__init__(palm, mask, None)
         (B, T), size, device = mask.shape, packing.size, mask.device
         shared = mask.new_zeros(B, dtype=torch.int64) if packing.shared is None else packing.shared

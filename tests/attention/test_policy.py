@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from palm_flash.attention import attend, dispatch, flash_attn
-from palm_flash.attention.policy import Case, choose, obstacle
+from palm_flash.attention.policy import Case, choose, unsupported
 
 H100 = Case("2.11.0+cu130", "cuda", (9, 0), torch.bfloat16, 64, cudnn_version=91900)
 MI300 = {"rocm": True, "capability": (9, 4), "cudnn_version": 0}
@@ -75,7 +75,7 @@ def test_auto_lists_only_kernels_that_can_run_and_ends_on_math():
         case = Case(version, *machine, *rest)
         kernels = choose(case).kernels
         assert kernels[-1] == "math"
-        assert not any(obstacle(kernel, case) for kernel in kernels)
+        assert not any(unsupported(kernel, case) for kernel in kernels)
         assert case.mask == "none" or "cudnn" not in kernels
 
 

@@ -175,7 +175,7 @@ def test_export_refuses_a_hook_and_an_edit_to_the_source(monkeypatch):
     with pytest.raises(ValueError, match=r"cannot be exported.*has a hook"):
         export(hooked.saved(), "out")
     monkeypatch.setattr("palm_flash.layers.block.rotate", lambda q, k, table: (q, k))
-    with pytest.raises(ValueError, match=r"cannot be exported.*source was edited"):
+    with pytest.raises(ValueError, match=r"cannot be exported.*block.rotate was replaced"):
         export(small_palm().saved(), "out")
 
 

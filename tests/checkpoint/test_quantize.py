@@ -13,7 +13,7 @@ from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer
 from palm_flash.fast import chooser
-from palm_flash.layers.quantized import Int8Linear
+from palm_flash.runtime.quantized import Int8Linear
 from palm_flash.tasks.shared.loading import load_for_text
 
 TEXT = " ".join(f"{i} is {'odd' if i % 2 else 'even'}." for i in range(300))
@@ -49,7 +49,7 @@ def test_the_copy_is_int8_with_lora_merged_and_takes_the_decode_kernels(palm, to
     assert all(type(layer) is Int8Linear for block in int8.layers for layer in (block.proj_in, block.proj_out))
     assert (int8.metadata, int8.tokenizer, int8.scope_ranks()) == (palm.metadata, palm.tokenizer, {})
     assert 0 < relative_error(int8(tokens.to(device)), palm(tokens)) < 0.02
-    assert device.type == "cpu" or chooser.decoding_obstacle(int8, int8.norm.weight.device, 1, 256) is None
+    assert device.type == "cpu" or chooser.decoding_fallback(int8, int8.norm.weight.device) is None
     new = int8.generate(prompt=tokens[0, :8].to(device), max_new_tokens=20, temperature=0)
     assert torch.equal(int8(torch.cat((tokens[0, :8].to(device), new))[None])[0, 7:-1].argmax(dim=-1), new)
 

@@ -13,8 +13,8 @@ from support import TOLERANCE, relative_error, small_palm
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer
-from palm_flash.fast import stock
-from palm_flash.layers.quantized import Int8Linear
+from palm_flash.fast import edits
+from palm_flash.runtime.quantized import Int8Linear
 from palm_flash.tasks.shared.quantization import dequantize, quantize
 
 # Each method, and the largest relative error that its rounding may leave in a matrix.
@@ -235,4 +235,4 @@ def test_int8_with_rounded_activations_is_not_saved_as_if_it_had_none():
 def test_torchaos_int8_counts_as_stock_for_the_decode_kernels():
     need("torchao-int8")
     palm = quantize(base(dtype=torch.bfloat16), "torchao-int8")
-    assert stock.model_edit(palm, int8=True) is None and "Int8Tensor" in stock.model_edit(palm)
+    assert edits.model_edit(palm, int8=True) is None and "Int8Tensor" in edits.model_edit(palm)

@@ -11,11 +11,12 @@ from support import relative_error, small_palm
 from torch import nn
 
 from palm_flash import PaLM, ParallelBlock, fast
-from palm_flash.fast import chooser, compiled, decoding
-from palm_flash.fast.update import updating
+from palm_flash.fast import compiled, trials
+from palm_flash.fast.decode import serve
+from palm_flash.fast.train.update import updating
 from palm_flash.layers.lora import LoRA
-from palm_flash.layers.loss import CHUNK_LOGITS
 from palm_flash.layers.norm import LayerNorm
+from palm_flash.runtime.memory import CHUNK_LOGITS
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Loss, Task
@@ -111,6 +112,9 @@ EDITS = {
     "own logits": lambda palm, _: setattr(palm, "__class__", Capped),
     "own forward": lambda palm, _: setattr(palm, "__class__", Negated),
     "block source": lambda _, patch: rewrite(patch, ParallelBlock.forward, "F.silu(gate)", "torch.tanh(gate)"),
+    "forward source": lambda _, patch: rewrite(
+        patch, PaLM.forward, "else self.logits(hidden)", "else -self.logits(hidden)"
+    ),
     "model source": lambda _, patch: rewrite(patch, PaLM.logits, "return F.linear", "return -F.linear"),
 }
 
@@ -128,9 +132,9 @@ class NextToken(Task):
 
 
 def written(palm):
-    """The model as it is written, in fp32 and with no twin."""
+    """The model as it is written, in fp32 and with no fast path."""
     plain = copy.deepcopy(palm)
-    plain.use_twins = False
+    plain.use_fast_paths = False
     return plain
 
 
@@ -161,7 +165,7 @@ def started(device, size, **options):
     return palm, Stepper(NextToken(palm), config), tokens
 
 
-@pytest.mark.filterwarnings("ignore:palm-flash runs", "ignore:this model carries")
+@pytest.mark.filterwarnings("ignore:this model carries")
 @pytest.mark.parametrize("name", EDITS)
 @pytest.mark.parametrize(
     ("device", "size"), [("cpu", 128), *(pytest.param("cuda", size, marks=pytest.mark.gpu) for size in (512, 2048))]
@@ -170,7 +174,7 @@ def test_an_edit_takes_effect_everywhere(name, device, size, monkeypatch):
     palm, stepper, tokens = started(device, size)
     limit = 0.03 if device == "cuda" else 1e-4
     before = assert_as_written(palm, stepper, tokens, limit)
-    assert len(stepper.graphs) == len(decoding._idle[palm].by_shape) == (device == "cuda")
+    assert len(stepper.graphs) == len(serve._idle[palm].by_shape) == (device == "cuda")
     count = len(list(palm.parameters()))
     EDITS[name](palm, monkeypatch)
     if len(list(palm.parameters())) != count:  # as in PyTorch, a new parameter needs a new optimizer
@@ -221,7 +225,7 @@ def test_a_compiled_block_with_wide_concatenations_gives_the_plain_gradients():
     palm, tokens = small_palm(**SHAPE | {"ff_mult": 8}).cuda(), torch.randint(50, (4, 65), device="cuda")
     gradients = []
     for compiles in ("all", "none"):
-        with updating(compiles, {}), torch.autocast("cuda", torch.bfloat16):
+        with updating([palm], compiles, {}), torch.autocast("cuda", torch.bfloat16):
             gradients.append(torch.autograd.grad(palm(tokens, return_loss=True), list(palm.parameters())))
     assert 0 < max(map(relative_error, *gradients)) < 0.03 and compiled.can_compile(palm.layers[0])
 
@@ -244,7 +248,7 @@ def test_a_hook_runs_for_every_step_and_every_token(device):
 
 @pytest.mark.gpu
 def test_a_compiled_subclass_follows_a_changed_attribute_and_a_late_hook(monkeypatch):
-    monkeypatch.setattr(decoding, "COMPILE_AFTER", 1)
+    monkeypatch.setattr(serve, "COMPILE_AFTER", 1)
     palm, stepper, tokens = started("cuda", 2048, compile="auto")
     for change in (EDITS["subclass"], lambda palm, _: setattr(palm.layers[0], "share", -1.0), EDITS["pre-hook"]):
         change(palm, None)
@@ -262,30 +266,25 @@ def test_a_compiled_subclass_follows_a_changed_attribute_and_a_late_hook(monkeyp
     ],
     ids=["gelu", "clamp", "dropout", "lora scale", "epsilon"],
 )
-def test_the_trial_finds_a_slight_edit_and_warns_once(device, kernel_dtype, function, old, new, monkeypatch):
-    monkeypatch.setattr(chooser, "_warned", set())
+def test_a_slight_edit_takes_the_blocks_off_the_kernels(device, kernel_dtype, function, old, new, monkeypatch):
     palm, tokens = small_palm(**SHAPE).to(device, kernel_dtype), torch.randint(50, (2, 8), device=device)
     rewrite(monkeypatch, function, old, new)
-    with pytest.warns(UserWarning, match="own code") as caught, torch.no_grad():
-        logits = [palm(tokens) for _ in range(2)]
-        assert "source" in fast.describe(palm, device, kernel_dtype)["blocks"]
-        assert len(caught) == 1 and torch.equal(logits[0], written(palm)(tokens))
+    with torch.no_grad():
+        assert f"{function.__qualname__} was replaced" in fast.describe(palm, device, kernel_dtype)["blocks"]
+        assert torch.equal(palm(tokens), written(palm)(tokens))
 
 
-@pytest.mark.filterwarnings("ignore:palm-flash runs")
-def test_a_soft_cap_in_the_source_reaches_the_loss(device, monkeypatch):
-    palm = small_palm().to(device)
-    assert chooser.loss_obstacle(palm, palm.norm.weight.device) is None
-    source = "return F.linear(hidden.to(compute_dtype(weight, hidden.device)), weight.to(hidden.device))"
-    rewrite(monkeypatch, PaLM.logits, source, "return 30 * F.tanh(F.linear(hidden, weight) / 30)")
-    assert "source" in chooser.loss_obstacle(palm, palm.norm.weight.device)
-
-
-def test_a_kernel_that_fails_means_the_plain_path_and_one_warning(device, kernel_dtype, monkeypatch):
-    monkeypatch.setattr(chooser, "_warned", set())
-    monkeypatch.setattr("palm_flash.fast.kernels.swiglu._launch", lambda *_: 1 / 0)
+@pytest.mark.parametrize(
+    ("name", "broken", "cause"),
+    [("kernels.swiglu._launch", lambda *_: 1 / 0, "ZeroDivisionError"), ("block.LAYER_NORM_EPS", 9.0, "off by")],
+)
+def test_a_kernel_that_fails_means_the_plain_path_and_one_warning(
+    device, kernel_dtype, name, broken, cause, monkeypatch
+):
+    monkeypatch.setattr(trials, "_results", {})
+    monkeypatch.setattr(f"palm_flash.fast.train.{name}", broken)
     palm, tokens = small_palm(**SHAPE).to(device, kernel_dtype), torch.randint(50, (2, 8), device=device)
-    with pytest.warns(UserWarning, match="ZeroDivisionError") as caught:
+    with pytest.warns(UserWarning, match=cause) as caught:
         palm(tokens).sum().backward()
         assert torch.equal(palm(tokens), written(palm)(tokens))
     assert len(caught) == 1
@@ -295,28 +294,34 @@ def test_a_kernel_that_fails_means_the_plain_path_and_one_warning(device, kernel
 def test_a_decode_kernel_that_fails_at_the_real_shape_means_the_plain_loop(monkeypatch):
     palm, prompt = small_palm(**SHAPE).cuda(), torch.tensor([[1, 2, 3]])
     expected = palm.generate(12, prompt, temperature=0)
-    decoding.release(palm)
-    monkeypatch.setattr("palm_flash.fast.kernels.gemv._launch", lambda *_: 1 / 0)
+    serve.release(palm)
+    monkeypatch.setattr("palm_flash.fast.decode.kernels.gemv._launch", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="a kernel failed"):
         assert torch.equal(palm.generate(12, prompt, temperature=0), expected)
 
 
-def test_trials_leave_the_random_state_and_the_weights_and_pass_in_any_mode(device):
+def test_trials_leave_the_random_state_and_the_weights_and_pass_in_any_mode(device, kernel_dtype, monkeypatch):
+    monkeypatch.setattr(trials, "_results", {})
     palm = small_palm(**SHAPE).to(device)
     weights, state, device = copy.deepcopy(palm.state_dict()), torch.get_rng_state(), palm.norm.weight.device
     gpu_state = torch.cuda.get_rng_state() if device.type == "cuda" else None
     with torch.inference_mode():
-        paths = fast.describe(palm, device, torch.bfloat16, decoding=True)
-    assert [part for part, path in paths.items() if "own code" in path] == ["blocks"] * (device.type == "cpu")
+        paths = fast.describe(palm, device, kernel_dtype, decoding=True)
+    assert len(trials._results) == 2 and not any("own code" in path for path in paths.values())
     assert torch.equal(torch.get_rng_state(), state) and (
         gpu_state is None or gpu_state.equal(torch.cuda.get_rng_state())
     )
     assert all(torch.equal(weights[name], weight) for name, weight in palm.state_dict().items())
 
 
-def test_without_flash_attn_no_twin_runs(device, monkeypatch):
-    for name in ("block.block", "loss._sweep", "decoder.Buffers.draw", "cpu_step.CpuStep.__call__", "trials.run"):
-        monkeypatch.setattr(f"palm_flash.fast.{name}", lambda *_: pytest.fail("a twin ran"))
+def test_without_flash_attn_no_fast_path_runs(device, monkeypatch):
+    for name in (
+        "train.block.block",
+        "train.loss._sweep",
+        "decode.decoder.Buffers.draw",
+        "decode.cpu.CpuStep.__call__",
+    ):
+        monkeypatch.setattr(f"palm_flash.fast.{name}", lambda *_: pytest.fail("a fast path ran"))
     palm, tokens = (
         small_palm(**SHAPE, flash_attn=False).to(device).bfloat16(),
         torch.randint(50, (16, 65), device=device),

@@ -95,7 +95,7 @@ def test_packed_and_graphed_tuning_follows_the_plain_path_with_bounded_graphs(lo
         palm.default_scope = "a"
         palm.requires_grad_(False).finetune_modules.requires_grad_()
     plain = copy.deepcopy(palm)
-    plain.use_twins = False
+    plain.use_fast_paths = False
     tuned = Stepper(Responses(palm), TrainConfig(steps=1, lr=2e-3))
     exact = Stepper(Responses(plain), TrainConfig(steps=1, lr=2e-3, precision="fp32", cuda_graphs=False))
     data, curves = [batches.pad(random_rows(8, 20 + 25 * i), tuned.device, pieces=1) for i in range(6)], []

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import relative_error, small_palm
 
-from palm_flash.fast import decoding as graph
+from palm_flash.fast.decode import serve as graph
 
 N = 24  # new tokens
 

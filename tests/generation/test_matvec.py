@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import small_palm
 
-from palm_flash.fast import matvec
+from palm_flash.fast.decode import cpu as matvec
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6])

@@ -2,10 +2,10 @@ import pytest
 import torch
 from support import TOLERANCE, chi_square_excess, relative_error, small_palm
 
-from palm_flash.fast import decoding as graph
+from palm_flash.fast.decode import serve as graph
 from palm_flash.generation.loop import Request
 from palm_flash.generation.sampling import Sampling, probabilities
-from palm_flash.layers.quantized import Int8Linear
+from palm_flash.runtime.quantized import Int8Linear
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from palm_flash.layers.quantized import Int8Linear
 def test_decoded_logits_equal_a_full_pass(device, kernel_dtype, half, rows, length, capacity, options, monkeypatch):
     dtype = kernel_dtype if half else torch.float32
     if device.type == "cpu":  # the interpreter takes its time for each program
-        monkeypatch.setattr("palm_flash.fast.kernels.gemv.tile", lambda K, size, kind: (32, 64, 1))
+        monkeypatch.setattr("palm_flash.fast.decode.kernels.gemv.tile", lambda K, size, kind: (32, 64, 1))
     palm = small_palm(dim=48, heads=3, **{k: v for k, v in options.items() if k != "int8"})
     palm = palm.to(device, dtype).requires_grad_(False)
     for block in palm.layers if "int8" in options else ():
@@ -52,7 +52,7 @@ def test_wide_models_and_long_caches_decode_the_logits_of_a_full_pass(rows, leng
 
 
 def draw(logits, rows, sampling):
-    from palm_flash.fast.kernels.sample import sample_and_embed
+    from palm_flash.fast.decode.kernels.sample import sample_and_embed
 
     device, V = logits.device, len(logits)
     settings = torch.tensor(

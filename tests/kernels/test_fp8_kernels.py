@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import TOLERANCE, relative_error, small_palm
 
-from palm_flash.fast.fp8 import Fp8Linear
+from palm_flash.fast.train.fp8 import Fp8Linear
 
 float8 = pytest.importorskip("torchao.float8")
 
@@ -17,7 +17,7 @@ def exactly_held(*shape):
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("magnitude", [0.0, 2.0**-10, 256.0])
 def test_both_layouts_hold_the_scaled_values(device, kernel_dtype, dtype, magnitude):
-    from palm_flash.fast.kernels.fp8 import quantize
+    from palm_flash.fast.train.kernels.fp8 import quantize
 
     for source in (kernel_dtype, torch.float32):
         x = torch.full((131, 640), 60_000.0, device=device, dtype=source)[:, 32:-48]
@@ -32,7 +32,7 @@ def test_both_layouts_hold_the_scaled_values(device, kernel_dtype, dtype, magnit
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_byte_of_both_layouts_is_rounded_as_pytorch_rounds(source, dtype):
-    from palm_flash.fast.kernels.fp8 import quantize
+    from palm_flash.fast.train.kernels.fp8 import quantize
 
     for shape in [(1, 16), (1001, 80), (2048, 2048), (18_688, 2048), (4099, 18_688)]:
         x = torch.randn(shape, device="cuda", dtype=source)
@@ -44,7 +44,7 @@ def test_every_byte_of_both_layouts_is_rounded_as_pytorch_rounds(source, dtype):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_fused_block_notes_the_true_peaks(device, kernel_dtype, checkpointing, monkeypatch):
-    from palm_flash.fast.kernels import fp8
+    from palm_flash.fast.train.kernels import fp8
 
     palm = small_palm(dim=128, heads=3, dim_head=32, ff_mult=2, ff_dropout=0.1).to(device, kernel_dtype)
     palm.activation_checkpointing = checkpointing

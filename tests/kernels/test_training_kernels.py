@@ -5,10 +5,11 @@ import torch
 from support import TOLERANCE, relative_error, small_palm
 
 from palm_flash import attend
-from palm_flash.fast import block as fused
-from palm_flash.fast import chooser, kernels, orthogonal, trials
-from palm_flash.fast.loss import softmax_rows
-from palm_flash.fast.update import updating
+from palm_flash.fast import chooser, kernels, trials
+from palm_flash.fast.train import block as fused
+from palm_flash.fast.train import orthogonal
+from palm_flash.fast.train.loss import softmax_rows
+from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.rotary import rotary_table
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training import muon
@@ -35,9 +36,9 @@ def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, au
     palm.activation_checkpointing = not autocast
     tokens = torch.randint(50, (3, 47 if device.type == "cpu" else 431), device=device)
     calls, block = [], fused.block
-    monkeypatch.setattr(fused, "block", lambda layer, *args: calls.append(layer) or block(layer, *args))
+    monkeypatch.setattr(fused, "block", lambda layer, *args, **step: calls.append(layer) or block(layer, *args, **step))
     if device.type == "cpu" and options:  # one case pays for the trial in the interpreter
-        monkeypatch.setattr(trials, "run", lambda *_: None)
+        monkeypatch.setattr(trials, "failure", lambda *_: None)
     with torch.autocast(device.type, kernel_dtype, enabled=autocast):
         loss = palm.summed_loss(tokens)[0]
     expected = exact.summed_loss(tokens)[0]
@@ -50,16 +51,16 @@ def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, au
 
 
 @pytest.mark.parametrize("options", [{"ff_mult": 1}, {"ff_mult": 3, "heads": 1, "dim_head": 64}])
-def test_the_trial_passes_a_stock_block_of_any_shape_that_the_kernels_cover(device, kernel_dtype, options):
+def test_the_trial_passes_a_block_of_any_shape_that_the_kernels_cover(device, kernel_dtype, options):
     palm = small_palm(**SHAPE | options).to(device)
     with torch.no_grad():
-        assert chooser.blocks_obstacle(palm, palm.norm.weight.device, kernel_dtype) is None
+        assert chooser.blocks_fallback(palm, palm.norm.weight.device, kernel_dtype) is None
 
 
 def test_int8_layers_are_fused_where_no_gradient_is_taken(device, kernel_dtype, monkeypatch):
     palm = quantize(small_palm(**SHAPE, depth=1).to(device, kernel_dtype), "int8")
     tokens, calls, block = torch.randint(50, (2, 8), device=device), [], fused.block
-    monkeypatch.setattr(fused, "block", lambda layer, *args: calls.append(layer) or block(layer, *args))
+    monkeypatch.setattr(fused, "block", lambda layer, *args, **step: calls.append(layer) or block(layer, *args, **step))
     plain = palm(tokens)
     with torch.no_grad():
         assert relative_error(palm(tokens), plain) < TOLERANCE[kernel_dtype]
@@ -67,7 +68,7 @@ def test_int8_layers_are_fused_where_no_gradient_is_taken(device, kernel_dtype, 
 
 
 def test_swiglu_dropout_is_even_and_the_backward_pass_drops_the_same(device, kernel_dtype):
-    from palm_flash.fast.kernels.swiglu import swiglu, swiglu_backward
+    from palm_flash.fast.train.kernels.swiglu import swiglu, swiglu_backward
 
     start, attended, d_hidden = (torch.randn(300, width).to(device, kernel_dtype) for width in (96 + 512, 32, 32 + 256))
     start[:5, 96 + 256 :] = 0  # gates of exactly 0 still pass a gradient
@@ -99,7 +100,7 @@ def test_residual_dropout_drops_what_the_plain_block_drops(device, kernel_dtype,
 
 @pytest.mark.parametrize("V", [50, 20_001])
 def test_the_softmax_kernel_matches_its_twin(device, kernel_dtype, V):
-    from palm_flash.fast.kernels import softmax
+    from palm_flash.fast.train.kernels import softmax
 
     logits, slopes = (torch.randn(5, V) * 4).to(device, kernel_dtype), torch.randn(5, device=device)
     targets = torch.tensor([0, V - 1, -1, 7, 3], device=device)
@@ -146,7 +147,6 @@ def test_swiglu_inside_the_products_equals_swiglu_between_them(device, kernel_dt
     for inside in (True, False):
         monkeypatch.setattr(kernels, "has_tma", lambda x, inside=inside: inside)
         torch.manual_seed(1)
-        with updating("none", {}, is_graphed=True):
-            out = fused.block(layer, x, rotary, attend) - x
+        out = fused.block(layer, x, rotary, attend, step=StepOptions(is_graphed=True)) - x
         results.append((out, *torch.autograd.grad(out, (x, *layer.parameters()), upstream)))
     assert 0 < max(map(relative_error, *results)) < TOLERANCE[kernel_dtype]

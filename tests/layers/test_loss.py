@@ -2,8 +2,8 @@ import pytest
 import torch
 from support import TOLERANCE, relative_error
 
-from palm_flash.fast import loss
-from palm_flash.layers.loss import CHUNK_LOGITS
+from palm_flash.fast.train import loss
+from palm_flash.runtime.memory import CHUNK_LOGITS
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
-"""Triton kernels. Each names in its docstring the plain code that it stands for, and is tested against.
+"""Can Triton kernels run here? This folder also holds those that training and decoding share.
 
+Each kernel names in its docstring the plain code that it stands for, and is tested against.
 This module does not import Triton. Import a kernel's module only after `usable` says yes.
 """
 
@@ -15,7 +16,7 @@ _TORCH = Version(torch.__version__).release
 
 
 @functools.cache
-def obstacle(device: torch.device) -> str | None:
+def unavailable(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, or None if they can."""
     if device.type != "cuda" or torch.version.hip:
         return "the kernels need an NVIDIA GPU"
@@ -33,6 +34,9 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
+obstacle = unavailable  # FORWARD
+
+
 def failure_in_words(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
 
@@ -42,7 +46,7 @@ def usable(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or not x.is_cuda or x.dtype == torch.float64 or x.numel() == 0:
         return False
     # Triton launches on the current device, wherever its arguments are.
-    return x.device.index == torch.cuda.current_device() and obstacle(x.device) is None
+    return x.device.index == torch.cuda.current_device() and unavailable(x.device) is None
 
 
 def cdiv(size: int, tile: int) -> int:

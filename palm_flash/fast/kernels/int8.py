@@ -1,4 +1,4 @@
-"""Reading an int8 matrix with a scale for each row. Stands for `layers.quantized.Int8Linear`."""
+"""Reading an int8 matrix with a scale for each row. Stands for `runtime.quantized.Int8Linear`."""
 
 import torch
 import triton

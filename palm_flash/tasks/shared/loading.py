@@ -10,7 +10,7 @@ from palm_flash.checkpoint.atomic import current
 from palm_flash.checkpoint.export import export_header, is_export
 from palm_flash.checkpoint.folder import model_folder, read_model_header
 from palm_flash.checkpoint.hub import locate
-from palm_flash.checkpoint.pretrained import Model
+from palm_flash.checkpoint.pretrained import Model, Pretrained
 from palm_flash.checkpoint.state_dict import DIVERGED, check_finite
 from palm_flash.checkpoint.swapped import quantized_layers
 from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
@@ -46,9 +46,14 @@ def load_for_text(
     if quantize is not None and device.type != "meta":
         merge_default_scope(dequantize(palm))
         quantization.quantize(palm, quantize, device)
-    model, vocabulary = model.to(device), palm.config.num_tokens
+    return model.to(device), attach_tokenizer(model, tokenizer, str(source))
+
+
+def attach_tokenizer(model: Pretrained, tokenizer: str | Tokenizer | None, source: str) -> Tokenizer:
+    """The model's own tokenizer, or else the one given, or else bytes. `source` names the model in errors."""
+    vocabulary = next(module for module in model.modules() if isinstance(module, PaLM)).config.num_tokens
     if tokenizer is not None:
-        named = load_tokenizer(tokenizer)
+        named = load_tokenizer(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer
         if model.tokenizer not in (None, named):
             raise ValueError(f"{source} was trained with another tokenizer than {tokenizer}; leave out --tokenizer")
         model.tokenizer = named
@@ -58,7 +63,7 @@ def load_for_text(
         model.tokenizer = load_tokenizer("bytes")
     if model.tokenizer.vocab_size > vocabulary:
         raise ValueError(f"the tokenizer has {model.tokenizer.vocab_size} tokens, and {source} only {vocabulary}")
-    return model, model.tokenizer
+    return model.tokenizer
 
 
 def saved_class(source: str | Path) -> str | None:

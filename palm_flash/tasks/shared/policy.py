@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from palm_flash.checkpoint.swapped import quantized_layers
-from palm_flash.fast import chooser, stock
-from palm_flash.layers.loss import logprobs_of
+from palm_flash.fast import chooser, edits
 from palm_flash.layers.sequences import Packing
 from palm_flash.palm import PaLM
 from palm_flash.reward import merge_default_scope
@@ -50,7 +49,7 @@ def actions(batch: Batch) -> Tensor:
 
 def packed_size(palm: PaLM, batch: Batch) -> Packing | None:
     """How all of a batch's real tokens fit in one row, if `palm` can take them so."""
-    packs = "packed" in batch and chooser.packing_obstacle(palm, batch["tokens"].device) is None
+    packs = "packed" in batch and chooser.packing_fallback(palm, batch["tokens"].device) is None
     return Packing(len(batch["packed"]), batch.get("shared")) if packs else None
 
 
@@ -60,22 +59,32 @@ def response_logprobs(
     """Log-probabilities and entropies (B, T), which are 0 outside `actions`, and the hidden states (B, T, C)."""
     tokens = batch["tokens"]
     targets = tokens.roll(-1, dims=1).where(actions(batch), -1)
-    if stock.wraps_forward(palm):  # a subclass's `forward`, or a hook on the model, may change the logits
-        logits, hidden = palm(tokens, return_logits_with_embedding=True, disable_lora=disable_lora)
-        return *logprobs_of(logits, targets, temperature), hidden
-    size = packed_size(palm, batch)
-    options: dict[str, Any] = {} if size is None else {"mask": batch["mask"], "packed": size}
-    hidden = palm.hidden_states(tokens, disable_lora=disable_lora, **options)  # padding on the right needs no mask
+    outputs = palm.outputs()
+    states, hidden = outputs.states_and_hidden(tokens, disable_lora=disable_lora, **_packing(palm, batch))
     # The output projection is taken at the learned positions alone. Spare slots point past the end, and are dropped.
     count = (targets >= 0).flatten().cumsum(dim=0)
     slots = torch.arange(len(batch["learned"]) if "learned" in batch else max(int(count[-1]), 1), device=count.device)
     places = torch.searchsorted(count, slots, right=True)
-    rows = hidden.flatten(0, 1).index_select(0, places.clamp(max=len(count) - 1))
-    results = palm.logprobs(rows, F.pad(targets.flatten(), (0, 1), value=-1)[places], temperature)
+    rows = states.flatten(0, 1).index_select(0, places.clamp(max=len(count) - 1))
+    results = outputs.logprobs(rows, F.pad(targets.flatten(), (0, 1), value=-1)[places], temperature)
     logprobs, entropy = (r.new_zeros(len(count) + 1).index_add_(0, places, r)[:-1].view_as(tokens) for r in results)
     return logprobs, entropy, hidden
+
+
+def response_loss(palm: PaLM, batch: Batch) -> Tensor:
+    """The supervised loss, summed over the responses. A subclass's `cross_entropy` gets the whole batch (B, T) once."""
+    if edits.loss_edit(palm) is None:
+        return -response_logprobs(palm, batch)[0].sum()
+    hidden = palm.outputs().hidden_states(batch["tokens"], **_packing(palm, batch))
+    return palm.cross_entropy(hidden, batch["tokens"].roll(-1, dims=1).where(actions(batch), -1))
 
 
 @torch.no_grad()
 def reference_logprobs(reference: PaLM, batch: Batch, temperature: float = 1.0) -> Tensor:
     return response_logprobs(reference, batch, temperature, disable_lora=True)[0]
+
+
+def _packing(palm: PaLM, batch: Batch) -> dict[str, Any]:
+    """Options for `hidden_states`. Without packing, padding on the right needs no mask."""
+    size = packed_size(palm, batch)
+    return {} if size is None else {"mask": batch["mask"], "packed": size}

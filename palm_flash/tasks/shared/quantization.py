@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from palm_flash.checkpoint.swapped import is_quantized
 from palm_flash.extras import require
-from palm_flash.layers.frozen import float_matrix
-from palm_flash.layers.quantized import Int8Linear
 from palm_flash.palm import PaLM
+from palm_flash.runtime.quantized import Int8Linear, float_matrix
 from palm_flash.training.precision import pick_dtype
 
 Method = Literal["int8", "torchao-int8", "torchao-int4", "torchao-fp8", "bnb-int8", "bnb-nf4"]

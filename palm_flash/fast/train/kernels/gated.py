@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from palm_flash.fast.kernels.swiglu import kept, off_zero
+from palm_flash.fast.train.kernels.swiglu import kept, off_zero
 
 # Tokens, columns and depth of a tile, then warps and pipeline stages.
 FORWARD, BACKWARD = (128, 64, 64, 8, 3), (128, 128, 64, 4, 3)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from palm_flash.fast import graphs
-from palm_flash.fast.decoder import Buffers
+from palm_flash.fast.decode.decoder import Buffers
 from palm_flash.layers.block import Attention
 from palm_flash.layers.cache import KVCache
 
@@ -36,7 +36,7 @@ class StaticCache(KVCache):
 
 
 def _attend(store: Tensor, lengths: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    from palm_flash.fast.kernels.attend import append_and_attend
+    from palm_flash.fast.decode.kernels.attend import append_and_attend
 
     return append_and_attend(q, k, v, store, lengths)
 

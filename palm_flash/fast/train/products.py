@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from palm_flash.fast import kernels
-from palm_flash.fast.streams import Branch
+from palm_flash.fast.graphs import Branch
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ProjectIn(torch.autograd.Function):
         ctx: Any, x: Tensor, master: Tensor, weight: Tensor, A: Tensor | None, B: Tensor | None, shared: Pass
     ) -> Tensor:
         if shared.gates_inside:
-            from palm_flash.fast.kernels.gated import project_and_gate
+            from palm_flash.fast.train.kernels.gated import project_and_gate
 
             proj, qkv = x.new_empty(len(x), len(weight)), len(weight) - 2 * shared.width
             torch.mm(x, weight[:qkv].T, out=proj[:, :qkv])
@@ -64,7 +64,7 @@ class ProjectOut(torch.autograd.Function):
         ctx: Any, total: Tensor | None, proj: Tensor, attended: Tensor, master: Tensor, weight: Tensor,
         A: Tensor | None, B: Tensor | None, shared: Pass,
     ) -> Tensor:  # fmt: skip
-        from palm_flash.fast.kernels.swiglu import swiglu
+        from palm_flash.fast.train.kernels.swiglu import swiglu
 
         hidden = swiglu(proj, attended, shared.width, shared.dropout, shared.seed, is_gated=shared.gates_inside)
         shared.branch.join()
@@ -79,13 +79,13 @@ class ProjectOut(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        from palm_flash.fast.kernels.swiglu import swiglu_backward
+        from palm_flash.fast.train.kernels.swiglu import swiglu_backward
 
         (proj, weight, *lora), shared, d_out = ctx.saved_tensors, ctx.shared, d_out.contiguous()
         F = shared.width
         hidden, HD = proj[:, -F - weight.shape[1] : -F], weight.shape[1] - F
         if shared.gates_inside:
-            from palm_flash.fast.kernels.gated import project_and_gate_backward
+            from palm_flash.fast.train.kernels.gated import project_and_gate_backward
 
             d_proj = torch.empty_like(proj)  # the q, k and v columns are left for attention's gradient
             halves = proj[:, -2 * F :], d_proj[:, -2 * F :]

@@ -1,4 +1,4 @@
-"""Gradients through a frozen quantized layer, which LoRA needs (Dettmers et al. 2023, "QLoRA").
+"""Quantized linear layers: our own in int8, and gradients through frozen ones (Dettmers et al. 2023, "QLoRA").
 
 torchao's layers are made for inference: the int4 kernel has no backward pass, and rounding the activations loses their
 gradient. The others keep a float copy of the weight until the backward pass. Here the copy is made only then.
@@ -7,10 +7,35 @@ gradient. The others keep a float copy of the weight until the backward pass. He
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from palm_flash.layers.dtypes import as_input_of, compute_dtype, is_torchao
-from palm_flash.layers.quantized import Int8Linear
+from palm_flash.runtime.dtypes import as_input_of, compute_dtype, is_torchao
+
+
+class Int8Linear(nn.Module):
+    """Stands for the matrix `weight * scale[:, None]`. It computes in its input's dtype, and does not learn."""
+
+    weight: Tensor
+    scale: Tensor
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.register_buffer("weight", torch.zeros(out_features, in_features, dtype=torch.int8))
+        self.register_buffer("scale", torch.ones(out_features))
+
+    @classmethod
+    def from_weight(cls, weight: Tensor) -> "Int8Linear":
+        with torch.device("meta"):
+            layer = cls(weight.shape[1], weight.shape[0])
+        weight = weight.detach().float()
+        layer.scale = weight.abs().amax(dim=1).clamp(min=1e-30) / 127
+        layer.weight = (weight / layer.scale[:, None]).round().to(torch.int8)
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight * self.scale[:, None].to(x.dtype))
 
 
 def project(layer: nn.Module, x: Tensor) -> Tensor:

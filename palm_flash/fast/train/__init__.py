@@ -1,0 +1,1 @@
+"""The fused block, the one-sweep loss and the fast Muon step, with the Triton kernels that they launch."""

@@ -1,0 +1,1 @@
+"""What serves devices, dtypes and other libraries' wrappers. None of it changes what the model computes."""
