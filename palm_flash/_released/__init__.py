@@ -10,13 +10,19 @@ from typing import Any
 # A module that is gone -> the modules that now hold its names. A package comes before its modules.
 MODULES = {
     "cli.use": "cli.generate cli.evaluate cli.doctor cli.model_flags",
+    "fast.decoding": "fast.decode.serve",
     "generation.graph": "_released.graph",
+    "generation.mixin": "runtime.modules",
     "kernels": "fast.kernels",
-    **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("decode", "fp8", "gemv", "norm", "rotary", "sample")},
-    **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("softmax", "swiglu")},
-    "layers.fp8": "fast.fp8",
+    **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("norm", "rotary")},
+    **{f"kernels.{name}": f"fast.decode.kernels.{name}" for name in ("decode", "gemv", "sample")},
+    **{f"kernels.{name}": f"fast.train.kernels.{name}" for name in ("fp8", "softmax", "swiglu")},
+    "layers.fp8": "fast.train.fp8",
     "layers.fused": "_released.fused",
-    "layers.matvec": "fast.matvec",
+    "layers.inputs": "runtime.inputs",
+    "layers.matvec": "fast.decode.cpu",
+    "layers.quantized": "runtime.quantized",
+    "layers.scopes": "layers.lora",
     "tasks.rlhf": "tasks.rl.trainer",
     **{f"tasks.{name}": f"tasks.pretrain.{name}" for name in ("recipes", "windows")},
     **{f"tasks.{name}": f"tasks.rl.{name}" for name in ("grpo", "ppo", "rollout", "scoring")},
@@ -31,12 +37,16 @@ MODULES = {
 }
 # A name that has left its module or class, or changed -> what it is now.
 NAMES = {
+    "attention.policy:obstacle": "attention.policy:unsupported",
+    "fast.kernels:obstacle": "fast.kernels:unavailable",
+    "generation.mixin:Generating": "palm:PaLM",
     "layers.cache:KVCache.behind": "layers.cache:KVCache.with_history",
     **{
-        f"layers.loss:{name}": f"fast.loss:{name}"
+        f"layers.loss:{name}": f"fast.train.loss:{name}"
         for name in ("token_logprobs", "summed_cross_entropy", "softmax_rows")
     },
-    "layers.norm:compute_dtype": "layers.dtypes:compute_dtype",
+    "layers.norm:compute_dtype": "runtime.dtypes:compute_dtype",
+    "layers.scopes:Scoped": "palm:PaLM",
     "tasks.examples:pad": "tasks.shared.batches:pad",
     "training.context:Context": "distributed.context_parallel:ContextParallel",
     "training.draws:Draws": "distributed.deferred_init:DeferredInit",

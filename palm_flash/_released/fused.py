@@ -1,12 +1,12 @@
-"""`palm_flash.layers.fused`, which is now `fast.block`, with its decisions in `fast.chooser`."""
+"""`palm_flash.layers.fused`, which is now `fast.train.block`, with its decisions in `fast.chooser`."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-from palm_flash.fast import stock
-from palm_flash.fast.block import block, covers, takes
+from palm_flash.fast import edits
 from palm_flash.fast.chooser import MIN_TOKENS
+from palm_flash.fast.train.block import block, covers, takes
 from palm_flash.layers.norm import LayerNorm
 
 __all__ = ["MIN_TOKENS", "applies", "block", "covers", "embed", "is_plain", "norm"]
@@ -14,12 +14,12 @@ __all__ = ["MIN_TOKENS", "applies", "block", "covers", "embed", "is_plain", "nor
 
 def is_plain(module: Any) -> bool:
     kind = type(module)
-    return kind in (nn.Linear, nn.Embedding, LayerNorm) and not stock.leaf_edit(module, kind, module.weight.shape)
+    return kind in (nn.Linear, nn.Embedding, LayerNorm) and not edits.leaf_edit(module, kind, module.weight.shape)
 
 
 def applies(layer: Any, x: Tensor, rotary: Tensor) -> bool:
     fits = takes(x) and covers(layer.config, x.dtype) and rotary.ndim == 3
-    return fits and not (stock.block_edit(layer, layer.config) or stock.weights_edit(layer, layer.config))
+    return fits and not (edits.block_edit(layer, layer.config) or edits.weights_edit(layer, layer.config))
 
 
 def embed(layer: nn.Embedding, tokens: Tensor, config: Any) -> Tensor:

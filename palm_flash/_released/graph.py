@@ -1,10 +1,10 @@
-"""`palm_flash.generation.graph`, which is now `fast.decoder` and `fast.decoding`."""
+"""`palm_flash.generation.graph`, which is now `fast.decode`."""
 
 from typing import Any
 
 from palm_flash.fast import chooser
-from palm_flash.fast.decoder import SLICES, Decoder, Layer, Weights
-from palm_flash.fast.decoding import MAX_DECODERS, MAX_MEMORY_SHARE, Decoders, graph_decode, release
+from palm_flash.fast.decode.decoder import SLICES, Decoder, Layer, Weights
+from palm_flash.fast.decode.serve import MAX_DECODERS, MAX_MEMORY_SHARE, Decoders, graph_decode, release
 
 __all__ = [
     "MAX_DECODERS",
@@ -22,4 +22,4 @@ MIN_NEW_TOKENS = 1
 
 def applies(model: Any, config: Any, request: Any) -> bool:
     prompt = request.prompt
-    return prompt.is_cuda and not chooser.decoding_obstacle(model, prompt.device, len(prompt), request.span)
+    return prompt.is_cuda and not chooser.decoding_fallback(model, prompt.device)

@@ -140,6 +140,3 @@ def _drawback(kernel: str, case: Case) -> str | None:
     if kernel == "cudnn" and not case.fixed_shapes:
         return "it plans anew for every shape, and shapes may vary"
     return None
-
-
-obstacle = unsupported  # FORWARD

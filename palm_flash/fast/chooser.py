@@ -212,10 +212,3 @@ def _fits(layer: Any, x: Tensor, rotary: Tensor, attention: Any, adapter: Any = 
             is_packed(w) or compute_dtype(w, x.device) == x.dtype for w in (layer.proj_in.weight, layer.proj_out.weight)
         )
     )
-
-
-packing_obstacle = packing_fallback  # FORWARD
-
-
-def decoding_obstacle(palm: "PaLM", device: torch.device, *_: int) -> str | None:  # FORWARD
-    return decoding_fallback(palm, device)

@@ -6,7 +6,6 @@ dropped when the model that it was made from changes.
 
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -22,7 +21,6 @@ Result = TypeVar("Result")
 Batches = list[dict[str, Tensor]]
 CHANGES_ITSELF = "the model's code changes its own attributes"
 _MODULE_STATE = {*vars(nn.Module()), "step_options"} - {"training"}
-_recorded: weakref.WeakSet["Graphs"] = weakref.WeakSet()
 
 
 @functools.cache
@@ -163,14 +161,7 @@ class Graphs:
                     "the model's code cannot run in a CUDA graph; train with --no-cuda-graphs"
                 ) from error
             self.by_shapes[_shapes(batches)] = graph, inputs, recorded
-            _recorded.add(self)
         return result
-
-
-def release_all() -> None:
-    """Drop every `Graphs`' recordings. NCCL cannot shut down while one still holds a collective."""
-    for graphs in _recorded:
-        graphs.by_shapes.clear()
 
 
 class Branch:

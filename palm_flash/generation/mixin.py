@@ -1,6 +1,2 @@
 # FORWARD
-# ruff: noqa
-import sys
-from palm_flash.runtime.modules import evaluating
-
-Generating = sys.modules["palm_flash.palm"].PaLM
+from palm_flash.runtime.modules import evaluating  # noqa: F401
