@@ -7,7 +7,7 @@ EXTRAS = {
     "parquet": [],  # now part of every install
     "plot": ["matplotlib"],
     "tensorboard": ["tensorboard"],
-    "wandb": ["wandb"],
+    "wandb": ["wandb>=0.19.10"],
     "gguf": ["gguf>=0.17"],
     "bitsandbytes": ["bitsandbytes>=0.48"],
     "torchao": ["torchao>=0.18"],

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from palm_flash.data.corpus import load_corpus
-from palm_flash.data.documents import Reading
+from palm_flash.data.corpus.documents import Reading
 from palm_flash.data.tokenizer import load_tokenizer
 
 

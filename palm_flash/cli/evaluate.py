@@ -6,16 +6,17 @@ from typing import Any, Literal
 
 from palm_flash.cli.flags import parse
 from palm_flash.cli.model_flags import ModelFlags
-from palm_flash.data.corpus import load_corpus, locate
-from palm_flash.data.documents import Reading, unescaped, warn
+from palm_flash.data.corpus import locate, read_corpus
+from palm_flash.data.corpus.documents import Reading, unescaped
 from palm_flash.data.files import File
-from palm_flash.data.questions import holds_questions, read_questions
-from palm_flash.data.rows import folded
+from palm_flash.data.questions import holds_questions, parse_columns, read_questions
+from palm_flash.data.tables import field_name
+from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.tasks.evaluate import answer, summary
-from palm_flash.tasks.pretrain.windows import bits_per_byte
+from palm_flash.tasks.pretrain.batches import bits_per_byte
 from palm_flash.training.machine import check_batch_fits
 
 MAX_LENGTH = 2**21  # attention over more takes days
@@ -26,9 +27,11 @@ class Evaluate(ModelFlags):
     """Bits per byte on text, or accuracy on multiple-choice, last-word or minimal-pair records."""
 
     data: str | tuple[str, ...]
-    """Files, folders, globs or hf:// paths. Their fields say whether they hold text or a benchmark's records."""
+    """Files, folders, globs or URLs. Their fields say whether they hold text or a benchmark's records."""
     seq_len: int | None = None
     """Tokens in a window. Unset: the length the model was trained at, else 1024."""
+    stride: int | None = None
+    """Start a window every so many tokens, so that each token follows at least seq_len - stride. Unset: seq_len."""
     batch_size: int = 8
     split: Literal["whole", "train", "valid", "test"] = "whole"
     """The part of a text to score, as pretrain splits it."""
@@ -46,11 +49,10 @@ class Evaluate(ModelFlags):
 
     def __post_init__(self) -> None:
         check_range(self, "batch_size", 1, 2**24, whole=True)
-        check_range(self, "seq_len", 1, whole=True)
+        check_range(self, "seq_len stride", 1, whole=True)
         if (self.seq_len or 0) > MAX_LENGTH:
             raise ValueError(f"--seq-len {self.seq_len} is over the limit of {MAX_LENGTH:,} tokens; lower it")
-        if odd := [pair for pair in self.columns if "=" not in pair]:
-            raise ValueError(f"--columns takes FIELD=COLUMN, not {odd[0]!r}")
+        parse_columns(self.columns)
         if self.default_context and not unescaped(self.default_context).strip():
             raise ValueError("--default-context is only white space, which joins the answer; give it as --delimiter")
 
@@ -66,22 +68,24 @@ def run_eval(args: list[str]) -> None:
     check_batch_fits(palm.config, palm.token_emb.weight.device, 1, length, "lower --seq-len", training=False)
     if trained and length > trained:
         warn(f"--seq-len {length} is past the {trained} tokens that the model was trained at")
-    columns = dict(pair.split("=", 1) for pair in flags.columns)
+    if (flags.stride or 0) > length:
+        raise ValueError(f"--stride {flags.stride} would skip text between windows of {length} tokens; lower it")
+    columns = parse_columns(flags.columns)
     if flags.last_word or (not flags.reading.raw and holds_questions(files, columns)):
         figures = _accuracy(flags, files, columns, palm, tokenizer, length)  # in fp32, since rounding decides near ties
     else:
         with autocast:
-            figures = _bits(flags, palm, tokenizer, length)
+            figures = _bits(flags, name, files, palm, tokenizer, length)
     print(json.dumps({"data": name, "seq_len": length, **figures}))
 
 
 def _accuracy(
     flags: Evaluate, files: list[File], columns: dict[str, str], palm: PaLM, tokenizer: Tokenizer, length: int
 ) -> dict[str, Any]:
-    if flags.split != "whole" or flags.reading.separator:
-        raise ValueError("--split and --separator are for text, and this data holds a benchmark's records")
+    if flags.split != "whole" or flags.reading.separator or flags.stride:
+        raise ValueError("--split, --separator and --stride are for text, and this data holds a benchmark's records")
     questions = read_questions(files, columns, flags.reading.text_column if flags.last_word else None)
-    by = flags.by and folded(flags.by)
+    by = flags.by and field_name(flags.by)
     if lacking := [question.where for question in questions if by is not None and by not in question.row]:
         raise ValueError(f"{lacking[0]}: there is no {flags.by!r}; give --by a column that every record has")
     if context := unescaped(flags.default_context):
@@ -90,16 +94,20 @@ def _accuracy(
     return summary(questions, answers, by)
 
 
-def _bits(flags: Evaluate, palm: PaLM, tokenizer: Tokenizer, length: int) -> dict[str, Any]:
+def _bits(
+    flags: Evaluate, name: str, files: list[File], palm: PaLM, tokenizer: Tokenizer, length: int
+) -> dict[str, Any]:
     if flags.by or flags.delimiter != " ":
         raise ValueError("--by and --delimiter are for a benchmark's records; name their fields with --columns")
     if flags.default_context:
         warn("--default-context is not used: this data is a text, and not a benchmark's records")
-    text = getattr(load_corpus(flags.data, tokenizer, flags.reading), flags.split)
+    text = getattr(read_corpus(name, files, tokenizer, flags.reading), flags.split)
     if not text.num_bytes:
         raise ValueError(f"--split {flags.split} holds no text; give more")
     length = min(length, len(text.tokens))  # the rest would be padding
-    rows = min(flags.batch_size, -(-len(text.tokens) // length))
+    stride = min(flags.stride or length, length)
+    rows = min(flags.batch_size, 1 - (length - len(text.tokens)) // stride)
     device = palm.token_emb.weight.device
     check_batch_fits(palm.config, device, rows, length, "lower --batch-size or --seq-len", training=False)
-    return {"bytes": text.num_bytes, "bpb": bits_per_byte(palm, text, length, rows, tokenizer.eos_token)}
+    bits = bits_per_byte(palm, text, length, rows, tokenizer.eos_token, stride=stride)
+    return ({"stride": flags.stride} if flags.stride else {}) | {"bytes": text.num_bytes, "bpb": bits}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import statistics
 import sys
 from dataclasses import dataclass
@@ -12,15 +11,16 @@ from typing import Any, Literal
 import torch
 
 from palm_flash.cli.flags import parse
-from palm_flash.data import chat
-from palm_flash.data.columns import ANSWERS, field_name
+from palm_flash.data import chat, examples, v1
+from palm_flash.data.examples import Example
 from palm_flash.data.records import Record, read_file
+from palm_flash.data.records.columns import ANSWERS
+from palm_flash.data.tables import field_name
+from palm_flash.data.terminal import printable
 from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer, load_tokenizer
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
-from palm_flash.tasks.shared import examples
-from palm_flash.tasks.shared.examples import Example
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
 from palm_flash.tasks.shared.tuning import DEFAULT_LENGTH, default_length, say
 
@@ -31,8 +31,8 @@ GREEN, RED, DIM, PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[2m", "\x1b[0m"
 class Inspect:
     """Each record as training sees it: a JSON line, or on a terminal the text with what is learned in green."""
 
-    data: str
-    """The file of records."""
+    data: str | tuple[str, ...]
+    """Files, folders, globs or URLs that hold records of one shape."""
     columns: tuple[str, ...] = ()
     """FIELD=COLUMN, for columns with other names, as in: prompt=title response=body."""
     model: str | None = None
@@ -79,7 +79,7 @@ class Reader:
         learned, judged = (cut, cut_sides) if cuts else (whole, sides)
         if cuts and cut and cut[-1].truncated:
             ids = cut[-1].prompt + cut[-1].responses[0]
-        elif record.response is None or layout == examples.RELEASED or (cuts and not cut):
+        elif record.response is None or layout == v1.LAYOUT or (cuts and not cut):
             ids = judged.prompt + (judged.responses[0] if judged.responses else [])
         else:
             ids = chat.encode(examples.shown(record), tokenizer, layout)[0]
@@ -107,8 +107,8 @@ class Reader:
         }, learned
 
     def coloured(self, line: dict[str, Any], learned: list[Example]) -> str:
-        def paint(colour: str, text: str) -> str:  # control characters in a file must not reach the terminal
-            return colour + re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda c: repr(c[0])[1:-1], text) + PLAIN
+        def paint(colour: str, text: str) -> str:
+            return colour + printable(text) + PLAIN
 
         notes = [f"{line['tokens']} tokens", *["truncated"] * line["truncated"]]
         notes += [f"{name} {line[name]!r:.200}" for name in ("rating", "columns") if line[name] not in (None, {})]

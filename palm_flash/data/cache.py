@@ -1,35 +1,41 @@
-"""Work on a corpus that is done once: files that appear whole or not at all, and hashes remembered between runs."""
+"""Work on data that is done once: files that appear whole or not at all, and hashes remembered between runs."""
 
 import hashlib
 import os
-import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tqdm import tqdm
+from palm_flash.data.terminal import progress
 
 CHUNK_BYTES = 1 << 20
 SMALL_BYTES = 16 << 20  # a file up to this size is cheap enough to read at every start
 
-
-def progress(description: str, total: int | None = None) -> tqdm:
-    """A bar that counts bytes, shown only if the work lasts. A log file keeps every redraw, so it gets few."""
-    pause = 0.5 if sys.stderr.isatty() else 10
-    return tqdm(desc=description, total=total, unit="B", unit_scale=True, delay=pause, mininterval=pause, leave=False)
+Content = Iterable[bytes] | Callable[[str], None]  # a file's bytes, or a function that writes it to a given path
 
 
-def write_whole(path: Path, chunks: Iterable[bytes], otherwise: str) -> None:
-    """Write beside `path`, then rename, so that neither a crash nor a second writer leaves half a file there."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+def write_whole(path: Path, chunks: Content, otherwise: str) -> Path:
+    """Write beside `path`, then rename, so that neither a crash nor a second writer leaves half a file there.
+
+    A * in the name becomes the file's size. `otherwise` is the advice for a full disk.
+    """
+    stem = path.name.replace("*", "")
+    partial = path.with_name(f"{stem}.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
+            if callable(chunks):
+                chunks(str(partial))
+            else:
+                file.writelines(chunks)
+                file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        path = partial.replace(path.with_name(path.name.replace("*", str(partial.stat().st_size))))
+        for abandoned in path.parent.glob(f"{stem}.{'?' * 32}.partial"):  # of a writer that was killed, or is slower
+            with suppress(OSError):
+                abandoned.unlink()
+        return path
     except OSError as error:
         if error.errno is None:  # already worded by the source of the chunks
             raise
@@ -39,14 +45,24 @@ def write_whole(path: Path, chunks: Iterable[bytes], otherwise: str) -> None:
             partial.unlink()
 
 
-def cached(key: str, suffix: str, chunks: Iterable[bytes]) -> Path:
-    """The cache's file for `key`. Pass a generator: it runs only if the file is not there yet."""
+def folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "palm-flash")
-    folder = Path(os.environ.get("PALM_FLASH_CACHE") or default).expanduser()
-    path = folder / (hashlib.sha256(os.fsencode(key)).hexdigest()[:32] + suffix)
-    if not os.path.exists(path):
-        write_whole(path, chunks, otherwise="set PALM_FLASH_CACHE to another folder")
-    return path
+    return Path(os.environ.get("PALM_FLASH_CACHE") or default).expanduser()
+
+
+def cached(key: str, suffix: str, chunks: Content) -> Path:
+    """The cache's file for `key`. Pass a generator or a function: it runs only if there is no whole file yet."""
+    name = f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}-*{suffix}"
+
+    def whole() -> Path | None:  # its name holds its size, so a file that was cut short is made again
+        return next((path for path in folder().glob(name) if path.stem.endswith(f"-{path.stat().st_size}")), None)
+
+    try:
+        return whole() or write_whole(folder() / name, chunks, otherwise="set PALM_FLASH_CACHE to another folder")
+    except OSError:
+        if path := whole():  # another process finished first
+            return path
+        raise
 
 
 def stamp(path: Path) -> str:

@@ -8,6 +8,7 @@ Turns are headed as in Bai et al. 2022, "Training a Helpful and Harmless Assista
 No text encodes to the end token, so in layout 2 a role's name inside a message cannot pass for a new turn.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,26 @@ from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer
 
 LAYOUT = 2  # of new models
 HEADS = {"system": "\n\nSystem:", "user": "\n\nHuman:", "assistant": "\n\nAssistant:"}
+
+# A message as OpenAI, ShareGPT and Axolotl spell it. Both our reader and the exported template go by these.
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+}
+ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "text")
+WEIGHT_KEYS = (
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "train",
+    "training",
+    "trainable",
+    "loss",
+)  # 0 or false: not learned
+
+# The layouts of the templates that format version 2 exported, by the start of their SHA-256.
+EARLIER_TEMPLATES = {"09036cb33715bb90": 1, "d9997ed2d7e8a8eb": 2}
 
 
 @dataclass(frozen=True)
@@ -103,26 +124,47 @@ def parse(text: str, as_prompt: bool = False) -> list[Message] | None:
 
 def template(layout: int = LAYOUT) -> str:
     """`encode` as a Jinja chat template. Its `generation` block marks what is learned, for `transformers` and TRL."""
-    space, end, reply_end = "('' if message['content'].startswith(' ') else ' ')", "eos_token", "eos_token"
+    space, end, reply_end = "('' if turn.text.startswith(' ') else ' ')", "eos_token", "eos_token"
     if layout == 1:
         space, end, reply_end = "' '", "''", "(eos_token if loop.last and not add_generation_prompt else '')"
-    system, user, assistant = (json.dumps(HEADS[role]) for role in ("system", "user", "assistant"))
+    reply, assistant = f"{{{{- {space} + turn.text + {reply_end} }}}}", json.dumps(HEADS["assistant"])
+    heads = json.dumps({name: HEADS[role] for name, role in ROLES.items()})
+
+    def first(keys: Sequence[str], target: str) -> str:
+        """Set `target` to the value of the first of `keys` that the message fills, in any letter case."""
+        return (
+            "{%- for name in " + json.dumps(keys[::-1]) + " %}{%- for key in message %}"
+            "{%- if key | trim | lower == name and message[key] is not none %}"
+            "{%- set " + target + " = message[key] %}{%- endif %}{%- endfor %}{%- endfor %}"
+        )
+
     lines = (
+        "{%- set heads = " + heads + " %}",
         "{%- for message in messages %}",
-        "{%- if message['role'] == 'assistant' %}",
-        "{{- " + assistant + " }}",
-        "{%- generation %}{{- " + space + " + message['content'] + " + reply_end + " }}{%- endgeneration %}",
-        "{%- elif message['role'] == 'user' %}",
-        "{{- " + user + " + ' ' + message['content'] + " + end + " }}",
-        "{%- elif message['role'] in ['system', 'developer'] %}",
-        "{{- " + system + " + ' ' + message['content'] + " + end + " }}",
-        "{%- else %}",
-        "{{- raise_exception('The roles are system, user and assistant') }}",
-        "{%- endif %}",
+        "{%- set turn = namespace(role='', content='', weight=1, text='') %}",
+        first(ROLE_KEYS, "turn.role"),
+        first(CONTENT_KEYS, "turn.content"),
+        first(WEIGHT_KEYS, "turn.weight"),
+        "{%- for part in ([turn.content] if turn.content is string else turn.content) %}",
+        "{%- set text = part if part is string else part['text'] or part['value'] or part['content'] or '' %}",
+        "{%- set turn.text = turn.text + text %}",
+        "{%- endfor %}",
+        "{%- set role = turn.role | trim | lower %}",
+        "{%- if role not in heads %}{{- raise_exception('The roles are system, user and assistant') }}{%- endif %}",
+        "{{- heads[role] }}",
+        "{%- if heads[role] != " + assistant + " %}{{- ' ' + turn.text + " + end + " }}",
+        "{%- elif turn.weight %}{%- generation %}" + reply + "{%- endgeneration %}",
+        "{%- else %}" + reply + "{%- endif %}",
         "{%- endfor %}",
         "{%- if add_generation_prompt %}{{- " + assistant + " }}{%- endif %}",
     )
     return "\n".join(lines)
+
+
+def layout_of_template(text: str | None) -> int | None:
+    """The layout of a chat template that palm-flash exported. None for any other."""
+    earlier = EARLIER_TEMPLATES.get(hashlib.sha256(str(text).encode()).hexdigest()[:16])
+    return next((layout for layout in (1, 2) if template(layout) == text), earlier)
 
 
 def _opening(messages: Messages) -> str:

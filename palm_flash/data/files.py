@@ -1,25 +1,36 @@
 """The files that a path, folder, glob or URL names, each opened as the bytes that it holds once unpacked."""
 
+import bz2
+import gzip
 import io
+import lzma
+import os
+import uuid
 import zipfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from palm_flash.data.cache import CHUNK_BYTES, stamp
+from palm_flash.data import cache
+from palm_flash.data.cache import CHUNK_BYTES
+from palm_flash.data.terminal import warn
 from palm_flash.extras import MissingExtra, require
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
-ARCHIVES = (".7z", ".rar", ".tar", ".tgz")  # read as they are, these would train a model on noise without any error
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+ARCHIVES = (".7z", ".rar", ".tar", ".tgz")
+RUN_MARKS = (".palm-flash.json", ".palm-flash.lock", "state/progress.json")  # a run's folder holds one of these
+UNSTABLE = ("name", "url", "last_commit", "security")  # details of a remote file that change while its bytes do not
 
 Source = str | Path | Sequence[str | Path]
 
 
 class BadData(ValueError):
-    """A fault in what a file holds, already worded with its place."""
+    """A fault in what a file holds."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +40,16 @@ class File:
     open: Callable[[], IO[bytes]]
     path: Path | None = None  # if it is on this machine
     archive: str | None = None  # the zip that holds it. Members are taken as they are
+    given: str = ""  # the argument that named it, which may be a folder or a glob
 
     @classmethod
     def local(cls, path: Path) -> "File":
-        return cls(str(path), stamp(path), lambda: path.open("rb"), path)
+        return cls(str(path), cache.stamp(path), lambda: path.open("rb"), path)
 
     @property
     def compression(self) -> str | None:
-        return None if self.archive else COMPRESSIONS.get(PurePath(self.name).suffix.lower())
+        suffix = PurePath(self.name).suffix.lower()
+        return suffix if suffix in COMPRESSIONS and not self.archive else None
 
     @property
     def suffix(self) -> str:
@@ -45,32 +58,72 @@ class File:
         return (name.with_suffix("") if self.compression else name).suffix
 
     @contextmanager
-    def unpacked(self) -> Iterator[IO[bytes]]:
-        from fsspec.compression import compr
-
+    def unpacked(self) -> Iterator[Any]:
         with _naming(self.archive or self.name), self.open() as file:
-            if self.compression == "zstd":  # zstandard, which fsspec would use, takes a file cut short for a whole one
+            if self.compression == ".gz":
+                yield gzip.GzipFile(fileobj=file)
+            elif self.compression in (".bz2", ".xz"):
+                decompressor = bz2.BZ2Decompressor if self.compression == ".bz2" else lzma.LZMADecompressor
+                yield io.BufferedReader(_Streams(file, decompressor), CHUNK_BYTES)
+            elif self.compression:  # the zstandard package would take a file that is cut short for a whole one
                 stream = require("pyarrow", f"Reading {self.name}").input_stream(file, compression="zstd")
                 yield io.BufferedReader(stream, CHUNK_BYTES)
             else:
-                yield compr[self.compression](file, mode="rb")
+                yield file
+
+
+class _Streams(io.RawIOBase):
+    """Compressed streams, one after another. Python's own bz2 and xz files stop in silence at a damaged later one."""
+
+    def __init__(self, file: IO[bytes], decompressor: Callable[[], Any]) -> None:
+        self.file, self.decompressor, self.stream = file, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        text = b""
+        while not text:
+            packed = b""
+            if self.stream.eof:
+                packed = self.stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # streams may be padded
+                    if not (packed := self.file.read(CHUNK_BYTES)):
+                        return 0
+                self.stream = self.decompressor()
+            elif self.stream.needs_input and not (packed := self.file.read(CHUNK_BYTES)):
+                raise EOFError("it ends within a compressed stream")
+            text = self.stream.decompress(packed, len(buffer))
+        buffer[: len(text)] = text
+        return len(text)
+
+
+def arguments(source: Source) -> list[str]:
+    return [str(source)] if isinstance(source, str | Path) else list(map(str, source))
 
 
 def find_files(source: Source) -> list[File]:
     """In the order given. The files of a folder or a glob are in name order, without the hidden ones."""
-    names = [source] if isinstance(source, str | Path) else list(source)
+    names = arguments(source)
     if not names or "" in names:  # an unset shell variable; as a path it would mean the whole current folder
-        raise ValueError("the name of the corpus is empty; give enwik8, a file or a folder")
-    files = [file for name in names for file in (_remote(str(name)) if "://" in str(name) else _local(Path(name)))]
+        raise ValueError("the name of the data is empty; give a file, a folder, a glob or a URL")
+    files = [
+        replace(file, given=shown(name)) for name in names for file in (_remote if "://" in name else _local)(name)
+    ]
     for file in files:
         if file.suffix in ARCHIVES:
             raise ValueError(f"{file.name} is packed in a form that is not read; unpack it, and give the folder")
     return files
 
 
+def shown(name: str) -> str:
+    """Without a URL's query, which hides the suffix and may hold a password."""
+    return name.partition("?")[0] if name.startswith(("http://", "https://")) else name
+
+
 def short_name(source: Source) -> str:
-    first, *others = [source] if isinstance(source, str | Path) else source
-    name = str(first) if "://" in str(first) else Path(first).expanduser().absolute().name
+    first, *others = arguments(source)
+    name = shown(first) if "://" in first else Path(first).expanduser().absolute().name
     return f"{name} and {len(others)} more" if others else name
 
 
@@ -82,52 +135,125 @@ def parts(files: Iterable[File]) -> Iterator[File]:
             continue
         with file.unpacked() as packed, zipfile.ZipFile(packed) as archive:
             for name in sorted(archive.namelist(), key=PurePath):
-                if not (name.endswith("/") or _hidden(PurePath(name))):
+                if not (name.endswith("/") or _hidden(PurePath(name).parts)):
                     yield File(f"{file.name}/{name}", file.stamp, partial(archive.open, name), archive=file.name)
 
 
-def _local(path: Path) -> list[File]:
-    import fsspec
+def unchanged(chunks: Iterable[bytes], files: Iterable[File]) -> Iterator[bytes]:
+    """`chunks`, which are made from `files`, then an error if one of those was rewritten meanwhile."""
+    yield from chunks
+    for file in files:
+        if file.path and cache.stamp(file.path) != file.stamp:
+            raise BadData(f"{file.name} changed while it was being read; run again once it is written")
 
-    path = path.expanduser()
-    if path.is_dir():
-        found = sorted(file for file in path.rglob("*") if file.is_file() and not _hidden(file.relative_to(path)))
-        return [File.local(file) for file in found]
-    if path.is_file():
-        return [File.local(path)]
-    globbed = fsspec.filesystem("file").glob(str(path)) if set("*?[") & set(str(path)) else []
-    named = set(path.resolve().parts)  # a hidden folder that the pattern spells out is meant
-    matches = sorted(Path(match) for match in globbed if not _hidden(PurePath(*set(Path(match).parts) - named)))
-    if not matches:
-        raise FileNotFoundError(f"there is no file or folder {path}; give a file, a folder, a glob or an hf:// path")
-    within = set(matches)  # ** matches a folder and what it holds
-    return [file for match in matches if match.exists() and within.isdisjoint(match.parents) for file in _local(match)]
+
+def _local(name: str) -> list[File]:
+    path = Path(name).expanduser()
+    if not (matches := list(_matches(Path(), path.parts))):
+        raise FileNotFoundError(f"there is no file or folder {path}; give a file, a folder, a glob or a URL")
+    found = _walk(matches)
+    if broken := [path for path in found if not path.exists()]:
+        raise FileNotFoundError(f"{broken[0]} is a link to nothing; mend or remove it")
+    return [File.local(path) for path in found if path.is_file()]
+
+
+def _matches(base: Path, pattern: Sequence[str]) -> Iterator[Path]:
+    """A glob, which unlike Python's own stops at a folder that it cannot list, and follows a loop of links once."""
+    if not pattern:
+        yield base
+        return
+    part, *rest = pattern
+    if part == "**" and not rest:
+        found = [base]
+    elif part == "**":
+        found = _walk([base])
+    elif (base / part).exists():
+        found = [base / part]
+    else:
+        found = list(_entries(base, part)) if set("*?[") & set(part) else []
+    for path in found:
+        if path.is_dir() or not rest:
+            yield from _matches(path, rest)
+
+
+def _walk(roots: list[Path]) -> list[Path]:
+    """The roots and all that is below them. Links go last, so a folder that has two names is found by its own."""
+    found, entered, waiting = set(), set(), deque(roots)
+    while waiting:
+        if (path := waiting.popleft()).is_dir():
+            if path.resolve() in entered:
+                continue
+            entered.add(path.resolve())
+            for entry in _entries(path):
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(entry)
+        found.add(path)
+    return sorted(found)
+
+
+def _entries(folder: Path, pattern: str = "*") -> Iterator[Path]:
+    """What a folder holds, but for hidden files and what palm-flash itself writes."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise OSError(f"cannot list {folder} ({error.strerror}); make it readable, or name the files") from error
+    for entry in (folder / name for name in names if fnmatch(name, pattern) and not _hidden([name])):
+        if not entry.is_dir():
+            yield entry
+        elif any(os.path.exists(entry / mark) for mark in RUN_MARKS):
+            warn(f"{entry} is a run's folder, so it is left out of the data")
+        elif entry.resolve() != cache.folder().resolve():
+            yield entry
 
 
 def _remote(url: str) -> list[File]:
     import fsspec
 
+    is_web, revision = url.startswith(("http://", "https://")), ""
     if url.startswith("hf://"):
         require("huggingface_hub", f"Reading {url}")
     try:
-        system, path = fsspec.url_to_fs(url)
-        pattern = f"{path.rstrip('/')}/**" if "*" not in path and system.isdir(path) else path
-        found: dict[str, Any] = system.glob(pattern, detail=True)
+        system, path = fsspec.url_to_fs(url, skip_instance_cache=True)  # a kept instance would remember its listings
+        if url.startswith("hf://"):
+            path, revision = _pinned(system, path)
+        if is_web and not (shown(url).endswith("/") or "*" in shown(url)):  # to list it would be to download it
+            names = [path]
+        else:
+            names = system.glob(f"{path.rstrip('/')}/**" if "*" not in path and system.isdir(path) else path)
+        named = set(PurePath(path).parts)  # a hidden folder that the pattern spells out is meant
+        names = [name for name in names if not (_hidden(set(PurePath(name).parts) - named) or name.endswith("/"))]
+        found = {name: info for name in sorted(names, key=PurePath) if (info := system.info(name))["type"] == "file"}
     except Exception as error:  # each file system has its own errors, and its HTTP client's
-        cause = " ".join(str(error).split())[:200]
-        raise OSError(f"cannot list {url} ({cause}); check the name, your access and the connection") from error
-    named = set(PurePath(path).parts)
-    names = [n for n in found if found[n]["type"] == "file" and not _hidden(PurePath(*set(PurePath(n).parts) - named))]
-    if not names:
+        cause = " ".join(str(error.__cause__ or error).split())[:200].replace(url, shown(url))
+        raise OSError(f"cannot list {shown(url)} ({cause}); check the name, your access and the connection") from error
+    if not found:
         raise FileNotFoundError(f"there is no file at {url}; check the name (a data set is hf://datasets/OWNER/NAME)")
-    return [
-        File(system.unstrip_protocol(name), f"{url} {sorted(found[name].items())}", partial(system.open, name))
-        for name in sorted(names, key=PurePath)
-    ]
+
+    def file(path: str, info: dict[str, Any]) -> File:
+        name = (path if is_web else system.unstrip_protocol(path)).replace(revision, "")
+        stamp = f"{name} {sorted((key, value) for key, value in info.items() if key not in UNSTABLE)}"
+        if is_web and not info.keys() & {"ETag", "Last-Modified"}:  # nothing would show that it has changed
+            stamp += uuid.uuid4().hex
+        download = _naming(shown(name))(partial(system.get_file, path))
+        return File(shown(name), stamp, lambda: cache.cached(stamp, ".download", download).open("rb"))
+
+    return [file(path, info) for path, info in found.items()]
 
 
-def _hidden(path: PurePath) -> bool:
-    return any(part.startswith(".") or part == "__pycache__" for part in path.parts)
+def _pinned(system: Any, path: str) -> tuple[str, str]:
+    """An hf:// path at the commit that its branch has now, so that all shards are of one version; and that @commit."""
+    from huggingface_hub import HfApi
+
+    place = system.resolve_path(path)
+    if not hasattr(place, "repo_id"):  # a bucket has no versions
+        return path, ""
+    api = HfApi(system.endpoint, system.token)
+    commit = api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha or place.revision
+    kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+    return f"{kind}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/"), f"@{commit}"
+
+
+def _hidden(names: Iterable[str]) -> bool:
+    return any(name.startswith(".") or name == "__pycache__" for name in names)
 
 
 @contextmanager

@@ -1,27 +1,27 @@
 """The records of public benchmarks, as texts to choose between: multiple choice, last word and minimal pairs."""
 
 import reprlib
-import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from palm_flash.data.files import BadData, File, parts
-from palm_flash.data.rows import folded, head_columns, rows
-from palm_flash.data.tables import RowError, read_rows
+from palm_flash.data.files import File, parts
+from palm_flash.data.records import cells, leftovers
+from palm_flash.data.records.columns import flag
+from palm_flash.data.tables import at, field_name, head_columns, read_rows
+from palm_flash.data.terminal import warn
 
-Kind = Literal["choice", "last_word", "pair"]
+Kind = Literal["choice", "last_word", "pair", "context_choice"]
 # For each kind, its fields, each with the names that it is published under.
+GOLD = ("gold", "answerkey", "answer", "label")
 FIELDS: dict[Kind, list[tuple[str, ...]]] = {
-    "choice": [
-        ("query", "question", "ctx", "context", "prompt", "goal"),
-        ("choices", "endings", "options"),
-        ("gold", "answerkey", "answer", "label"),
-    ],
+    "choice": [("query", "question", "ctx", "prompt", "goal", "context"), ("choices", "endings", "options"), GOLD],
     "last_word": [("context",), ("continuation",)],
     "pair": [("sentence_good",), ("sentence_bad",)],
+    "context_choice": [("context_options",), ("continuation",), GOLD],
 }
 NAMES = [name for fields in FIELDS.values() for names in fields for name in names]
+BESIDE = ("instruction", "passage", "article", "context", "ctx", "input", "prompt", "question")  # go before a query
 TELLING = ("choices", "endings", "sol1", "continuation", "sentence_good", "sentence_bad")  # found in no corpus
 
 
@@ -29,59 +29,71 @@ TELLING = ("choices", "endings", "sol1", "continuation", "sentence_good", "sente
 class Question:
     where: str  # "file:line"
     kind: Kind
-    context: str
+    context: str  # for a choice of contexts, the continuation that they share
     choices: list[str]  # for a last word, that word alone
     gold: int
     row: dict[str, Any]
 
-
-def holds_questions(files: list[File], columns: Mapping[str, str]) -> bool:
-    """Whether the first file has the fields of a benchmark. `columns` maps a field to the file's name for it."""
-    for part in parts(files):
-        names = head_columns(part)
-        if not names and part.path and part.suffix in (".csv", ".tsv", ".json"):
-            try:
-                names = list(next(_rows(part, columns))[1])
-            except (ValueError, StopIteration):  # no table, so it is text
-                names = []
-        is_choice = all(set(field) & set(names) for field in FIELDS["choice"])
-        return bool(columns) or is_choice or any(name in names for name in TELLING)
-    return False
+    @property
+    def texts(self) -> list[tuple[str, str]]:
+        """(context, continuation) for each choice. The continuation is what is scored."""
+        if self.kind == "context_choice":
+            return [(choice, self.context) for choice in self.choices]
+        return [(self.context, choice) for choice in self.choices]
 
 
-def read_questions(files: list[File], columns: Mapping[str, str], last_word_of: str | None = None) -> list[Question]:
+def parse_columns(words: tuple[str, ...]) -> dict[str, str]:
+    """FIELD=COLUMN words as {column: field}."""
+    chosen = {field_name(column): field_name(field) for field, _, column in (word.partition("=") for word in words)}
+    if "" in chosen or set(chosen.values()) - {*NAMES, *BESIDE, "unused"}:
+        fields = ", ".join(dict.fromkeys(names[0] for fields in FIELDS.values() for names in fields))
+        raise ValueError(f"--columns {' '.join(words)}: give FIELD=COLUMN, with a field from {fields}, passage, unused")
+    return chosen
+
+
+def holds_questions(files: list[File], chosen: Mapping[str, str]) -> bool:
+    """Whether the first table has the fields of a benchmark."""
+    names = next((head_columns(part, NAMES) for part in parts(files)), [])
+    is_choice = all(set(field) & set(names) for field in FIELDS["choice"])
+    return bool(chosen) or is_choice or any(name in names for name in TELLING)
+
+
+def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: str | None = None) -> list[Question]:
     """All of one kind. With `last_word_of`, each is the last word of that column."""
-    if unknown := columns.keys() - NAMES:
-        fields = ", ".join(names[0] for fields in FIELDS.values() for names in fields)
-        raise ValueError(f"--columns has no field {min(unknown)!r} in eval; choose from {fields}")
     questions: list[Question] = []
+    warned = set()
     for part in parts(files):
-        for where, row in _rows(part, columns):
-            try:
-                row |= {field: _value(row, (folded(name),)) for field, name in columns.items()}
-                if "sol1" in row:  # as PIQA is published
-                    row.setdefault("choices", [row["sol1"], _value(row, ("sol2",))])
-                if last_word_of is not None:
-                    context, _, word = _text(_value(row, (folded(last_word_of),))).rpartition(" ")
-                    row |= {"context": context, "continuation": word}
-                kind = questions[0].kind if questions else _kind(row)
-                questions.append(Question(where, kind, *_parsed(kind, row), row))
-            except ValueError as error:
-                raise BadData(f"{where}: {error}") from None
+        for line, given in read_rows(part, [*NAMES, *chosen, field_name(last_word_of or "context")]):
+            with at(where := f"{part.name}:{line}"):
+                if not isinstance(given, dict):
+                    raise ValueError(f"found {reprlib.repr(given)}; give an object with named fields")
+                row = {field_name(name): value for name, value in given.items() if value is not None}
+                rest = _renamed(dict(row), chosen, last_word_of)
+                kind = questions[0].kind if questions else _kind(rest)
+                questions.append(Question(where, kind, *_take_question(kind, rest), row))
+            for name in rest.keys() - warned:
+                if leftovers.is_long(rest[name]) and leftovers.lacks(
+                    " ".join(sum(questions[-1].texts, ())), rest[name]
+                ):
+                    warned.add(name)
+                    warn(
+                        f"{where}: {name!r} holds long text that the model is not given; if that is meant, say so with "
+                        f"--columns {flag('unused', name)}, or put it before the question with {flag('passage', name)}"
+                    )
     if not questions:
         raise ValueError("the data holds no records; give a file with at least one")
     return questions
 
 
-def _rows(file: File, columns: Mapping[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    if file.path is None or file.suffix not in (".csv", ".tsv", ".json") or file.compression not in (None, "gzip"):
-        yield from rows(file)
-        return
-    try:
-        for line, row in read_rows(file.path, names=[*NAMES, *map(folded, columns.values())]):
-            yield f"{file.name}:{line}", {folded(k): v for k, v in row.items()} if isinstance(row, dict) else {}
-    except RowError as error:
-        raise BadData(f"{file.name}:{error.line}: {error}") from None
+def _renamed(row: dict[str, Any], chosen: Mapping[str, str], last_word_of: str | None) -> dict[str, Any]:
+    """The row under our names for its fields."""
+    named = {field: _take(row, (name,)) for name, field in chosen.items() if field != "unused"}
+    row = {name: value for name, value in row.items() if name not in chosen} | named
+    if "sol1" in row and "choices" not in row:  # as PIQA is published
+        row["choices"] = [row.pop("sol1"), _take(row, ("sol2",))]
+    if last_word_of is not None:
+        row["context"], _, row["continuation"] = _text(_take(row, (field_name(last_word_of),))).rpartition(" ")
+    return row
 
 
 def _kind(row: dict[str, Any]) -> Kind:
@@ -89,45 +101,47 @@ def _kind(row: dict[str, Any]) -> Kind:
     return max(FIELDS, key=lambda kind: sum(any(n in row for n in names) for names in FIELDS[kind]) / len(FIELDS[kind]))
 
 
-def _parsed(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int]:
-    first, second, *gold = (_value(row, names) for names in FIELDS[kind])
+def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int]:
+    """The context, the choices and the right one. What they are made of is taken out of `row`."""
+    first, second, *gold = (_take(row, names) for names in FIELDS[kind])
     if kind == "pair":
-        return "", [_text(first), _text(second)], 0
+        return _with_passages("", row), [_text(first), _text(second)], 0
     if kind == "last_word":
-        return _text(first), [_text(second)], 0
-    labels = None
-    if isinstance(second, dict):  # as ARC is published
-        labels = second.get("label")
-        second = second.get("text")
-    if not isinstance(second, list) or len(second) < 2:
-        raise ValueError(f"the choices are {reprlib.repr(second)}; give a list of two or more texts")
-    return _text(first, may_be_empty=True), list(map(_text, second)), _index(gold[0], second, labels)
+        return _with_passages(_text(first), row), [_text(second)], 0
+    choices, labels = cells.unpacked(second if kind == "choice" else first), None
+    if isinstance(choices, dict):  # as ARC is published
+        choices, labels = choices.get("text"), choices.get("label")
+    if not isinstance(choices, list) or len(choices) < 2:
+        raise ValueError(f"the choices are {reprlib.repr(choices)}; give a list of two or more texts")
+    choices = list(map(_text, choices))
+    index = cells.answer_index(gold[0], choices, labels)
+    if kind == "context_choice":
+        return _text(second), [_with_passages(choice, dict(row)) for choice in choices], index
+    return _with_passages(cells.text(first), row), choices, index
 
 
-def _index(gold: Any, choices: list[str], labels: list[str] | None) -> int:
-    """The right answer may be given by its index from 0, its label or letter, or its text."""
-    if isinstance(labels, list) and gold in labels[: len(choices)]:
-        return labels.index(gold)
-    spellings = (choices, list(map(str, range(len(choices)))), list(string.ascii_uppercase[: len(choices)]))
-    if isinstance(gold, str):
-        found = {names.index(gold) for names in spellings if gold in names}
-    else:
-        found = {index for index in range(len(choices)) if index == gold and not isinstance(gold, bool)}
-    if len(found) != 1:
-        cause = "is ambiguous" if found else "is none of the choices"
-        raise ValueError(f"the answer {reprlib.repr(gold)} {cause}; give a number from 0 to {len(choices) - 1}")
-    return found.pop()
+def _with_passages(context: str, row: dict[str, Any]) -> str:
+    """The text that stands beside a question goes before it, a line each, unless the question already holds it."""
+    lines = []
+    for name in filter(row.__contains__, BESIDE):
+        if leftovers.lacks(context, value := row.pop(name)):
+            if not (isinstance(value, str) or cells.is_texts(value)):
+                raise ValueError(
+                    f"{name!r} is not a text or a list of texts; write it as one, "
+                    f"or leave it out with --columns {flag('unused', name)}"
+                )
+            lines += map(cells.text, cells.texts(value))
+    return "\n".join(filter(None, [*lines, context]))
 
 
-def _value(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    for name in names:
-        if name in row:
-            return row[name]
-    raise ValueError(f"there is no {names[0]!r} among {', '.join(row)}; add it, or name its column with --columns")
+def _take(row: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """The first of `names` that is filled. In a table, an empty cell is how a value is missing."""
+    if not (present := [name for name in names if name in row]):
+        raise ValueError(f"there is no {names[0]!r} among {', '.join(row)}; add it, or name its column with --columns")
+    return row.pop(next((name for name in present if row[name] != ""), present[0]))
 
 
-def _text(value: Any, may_be_empty: bool = False) -> str:
-    if not isinstance(value, str) or not (value or may_be_empty):
-        raise ValueError(f"found {reprlib.repr(value)} where text belongs; mend or remove the record")
-    value.encode()  # half a surrogate pair raises a ValueError
+def _text(value: Any) -> str:
+    if not cells.text(value):
+        raise ValueError("found an empty text; mend or remove the record")
     return value

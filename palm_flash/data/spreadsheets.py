@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 
-from palm_flash.data.columns import field_name
+from palm_flash.data.files import BadData
 
 MAX_HEADER_LINE = 20
 NO_DELIMITER = "\x1f"  # one column has none, so commas in its text are text
@@ -13,7 +13,7 @@ FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|avg\.?|mean|median|count
 NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,]+%?|true|false", re.IGNORECASE)
 
 
-class RowError(ValueError):
+class RowError(BadData):
     """A fault in the row that starts at `line`."""
 
     def __init__(self, line: int, message: str) -> None:
@@ -25,14 +25,18 @@ class TableRow(dict[str, str]):
     decimal_comma = False  # spreadsheets use semicolons where the comma is decimal
 
 
-def read_table(
-    lines: Iterator[str], known: Collection[str], max_characters: int, released: bool = False
-) -> Iterator[tuple[int, TableRow]]:
+def field_name(header: str) -> str:
+    """A column's name as it is compared: case and outer spaces do not matter."""
+    return header.replace("\ufeff", "").strip().lower()
+
+
+def read_table(lines: Iterator[str], known: Collection[str], max_characters: int) -> Iterator[tuple[int, TableRow]]:
+    """(line, row) for the rows below the header, which is a line that holds one of the `known` names."""
     csv.field_size_limit(max(csv.field_size_limit(), max_characters))
     head = list(islice(lines, MAX_HEADER_LINE))
     if not head:
         return
-    skipped, delimiter = _find_header(head, known, released)
+    skipped, delimiter = _find_header(head, known)
     line, size, raw = skipped + 1, 0, []
 
     def measured() -> Iterator[str]:
@@ -47,7 +51,6 @@ def read_table(
     # Spaces after a delimiter are layout only if the header has them too: a response may well begin with one.
     reader = csv.reader(measured(), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in head[skipped])
     names: list[str] = []
-    last = line, TableRow()
     try:
         for cells in reader:
             filled = max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)
@@ -58,20 +61,16 @@ def read_table(
                     raise RowError(line, f"two columns are named '{twice[0]}'; rename one")
             elif filled > len(names):
                 raise RowError(line, f"{filled} cells under {len(names)} columns; quote text that holds {delimiter!r}")
-            elif delimiter == "\t" and not released and _merges_rows(raw, names):
+            elif delimiter == "\t" and _merges_rows(raw, names):
                 raise RowError(line, 'a lone " joins this row to the next; quote the whole cell, with "" for each "')
             elif filled and (as_names != names or len(names) == 1):  # tables joined end to end repeat their header
-                last = line, TableRow(zip(names, cells))
-                last[1].decimal_comma = delimiter == ";"
-                yield last
+                row = TableRow(zip(names, cells))
+                row.decimal_comma = delimiter == ";"
+                yield line, row
             line, size = skipped + reader.line_num + 1, 0
             raw.clear()
     except csv.Error as error:
         raise RowError(line, f'a quote is out of place ({error}); quote the whole cell, with "" for each "') from error
-    if not released and _is_footer(last[1]):
-        raise RowError(
-            last[0], "this row is the sum or average of those above it; remove it, or move it up if it is not"
-        )
 
 
 def is_table(lines: list[str], known: Collection[str]) -> bool:
@@ -85,17 +84,24 @@ def is_table(lines: list[str], known: Collection[str]) -> bool:
     return len(lines) > 2 and len(tabs) == 1 and tabs != {0}
 
 
-def _find_header(head: list[str], known: Collection[str], released: bool) -> tuple[int, str]:
+def _find_header(head: list[str], known: Collection[str]) -> tuple[int, str]:
     """How many title and empty lines come before the header, and its delimiter."""
     found = [(index, *_header_cells(text, known)) for index, text in enumerate(head)]
-    if not (found := [candidate for candidate in found if candidate[1]]):
+    # A row of data can spell a name too. It has a number, and as many cells as the line above it.
+    found = [
+        (index, cells, delimiter)
+        for index, cells, delimiter in found
+        if cells
+        and not (index and any(map(NUMBER.fullmatch, cells)) and _alike(head[index - 1 : index + 1], delimiter))
+    ]
+    if not found:
         raise RowError(
             1,
             f"no header in the first {MAX_HEADER_LINE} lines has a known name, such as prompt or text; "
             "add one, or say what the columns hold, as in --columns prompt=COLUMN response=COLUMN",
         )
     best, *others = found
-    for other in () if released else others:
+    for other in others:
         # A title can name a field too. It gives way to a line that names more, or the same more plainly.
         (_, title, _), (index, cells, delimiter) = best, other
         before, now = ({cell for cell in line if cell in known} for line in (title, cells))
@@ -114,6 +120,10 @@ def _header_cells(text: str, known: Collection[str]) -> tuple[list[str], str]:
     return [], NO_DELIMITER
 
 
+def _alike(lines: list[str], delimiter: str) -> bool:
+    return len({len([cell for cell in text.split(delimiter) if cell.strip()]) for text in lines}) == 1
+
+
 def _is_prose(cells: list[str]) -> bool:
     return any(" " in cell for cell in cells)
 
@@ -126,7 +136,8 @@ def _merges_rows(raw: list[str], names: list[str]) -> bool:
     return "rating" not in names or all(NUMBER.fullmatch(row[names.index("rating")].strip(' "')) for row in rows)
 
 
-def _is_footer(row: TableRow) -> bool:
+def is_footer(row: TableRow) -> bool:
+    """Whether a row is a word such as Total beside numbers."""
     cells = [cell.strip() for cell in row.values() if cell.strip()]
     words = [cell for cell in cells if not NUMBER.fullmatch(cell)]
     return len(cells) > len(words) == 1 and bool(FOOTER.fullmatch(words[0]))

@@ -1,112 +1,131 @@
-"""Rows from a user's file (JSON Lines, JSON, CSV, TSV, Parquet or plain lines), each with the line it starts on."""
+"""The one reader of rows, for every command: JSON lines, JSON, CSV, TSV, Parquet or plain lines, as a stream."""
 
-import bz2
-import gzip
+import io
 import json
-import lzma
 import re
-import zlib
+import shutil
+import tempfile
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from palm_flash.data import spreadsheets
-from palm_flash.data.columns import FIELDS as FIELDS
-from palm_flash.data.columns import KNOWN
-from palm_flash.data.columns import field_name as field_name
-from palm_flash.data.spreadsheets import RowError as RowError
+from palm_flash.data.files import BadData, File, find_files
+from palm_flash.data.spreadsheets import RowError, field_name, read_table
+from palm_flash.data.terminal import printable
 from palm_flash.extras import require
 
-MAX_CHARACTERS = 1_000_000  # in one record, as the file spells it
-MAX_NESTING = 32
+JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (*JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
+FORMATS = (*TABLES, ".txt")
+FIELDS = ("text", "rating", "prompt", "response", "chosen", "rejected", "messages")  # the commonest column names
 
-TOO_LONG = f"the record has more than {MAX_CHARACTERS:,} characters; shorten or split it"
+MAX_CHARACTERS = 1_000_000  # in a record's row, as the file spells it
+MAX_DOCUMENT = 1 << 28  # in a corpus's row, which may hold a whole book
+MAX_NESTING = 32
+MAX_PACKING = 500  # how many times its stored size a Parquet column may unpack to. Text reaches about 5
+WINDOW = 1 << 20  # characters of a .json file that are read at a time
+HEAD_ROWS = 20
+
+TOO_LONG = "the record has more than {:,} characters; shorten or split it"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep; flatten it"
 
 Rows = Iterator[tuple[int, Any]]
 _DECODER = json.JSONDecoder(parse_int=lambda text: int(text) if len(text) < 300 else float(text))  # int() has a limit
+_SPACE = re.compile(r"[\s\ufeff]+")
 
 
-def read_rows(path: Path, names: Collection[str] = KNOWN, released: bool = False) -> Rows:
-    """(line, row) for each row that is not blank. A table's row is a dict; its cells stay text.
+def read_rows(
+    path: File | Path, names: Collection[str] = FIELDS, limit: int = MAX_CHARACTERS, others: bool = True
+) -> Rows:
+    """(line, row) for each row that is not blank. A table's row is a dict of text, and a .txt has a text a line.
 
-    A table's header is a line with one of `names`. `released` leaves out the checks that version 1 did not make.
+    `names` are the columns that the caller looks for, by which a table's header is found. Without `others`, the rest
+    may be left unread. A row may have `limit` characters.
     """
-
-    def table(file: IO[str]) -> Rows:
-        return spreadsheets.read_table(_lines(file), set(map(field_name, names)), MAX_CHARACTERS, released)
-
-    name = path.name.lower()
-    suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", name)).suffix
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": table, ".tsv": table}
-    readers[".txt"] = _txt if released else _prompts
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"there is no file {path}; give one file of records")
-    if name.endswith(".parquet"):
-        yield from _parquet(path)
-        return
-    if suffix not in readers:
-        raise ValueError(f"{path} is not of a known type; save it as {', '.join(readers)} or .parquet")
-    opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(Path(name).suffix, open)
+    file = path if isinstance(path, File) else find_files(path)[0]
+    if file.suffix not in FORMATS:
+        raise BadData(f"{file.name} is not of a known type; save it as one of {', '.join(FORMATS)}")
     try:
-        # Bytes that are not UTF-8 come through as surrogates, so that the error can name their line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield from readers[suffix](file)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a whole gzip file ({error}); replace it with a whole copy") from error
+        if file.suffix == ".parquet":
+            yield from _parquet(file, None if others else names, limit)
+            return
+        with file.unpacked() as content:
+            # Bytes that are not UTF-8 come through as surrogates, so that the error can name their line.
+            text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
+            if file.suffix in (".csv", ".tsv"):
+                yield from read_table(_lines(text, limit), names, limit)
+            else:
+                yield from {".txt": _txt, ".json": _json}.get(file.suffix, _json_lines)(text, limit)
+    except RowError as error:
+        raise RowError(error.line, f"{file.name}:{error.line}: {error}") from None
 
 
-def _check_text(line: int, text: str) -> None:
-    if bad := re.search("[\0\udc80-\udcff]", text):
-        cause = "holds a NUL byte, as UTF-16 and binary files do" if bad[0] == "\0" else "is not UTF-8"
-        raise RowError(line + text.count("\n", 0, bad.start()), f"the text {cause}; save the file as UTF-8 text")
-    if len(text.removesuffix("\n")) > MAX_CHARACTERS:
-        raise RowError(line, TOO_LONG)
+def head_columns(file: File, names: Collection[str]) -> list[str]:
+    """The names of the columns in the first rows, or none if the file is not a table."""
+    if file.suffix == ".parquet":
+        with _parquet_file(file) as table:
+            return list(map(field_name, table.schema_arrow.names))
+    found: list[str] = []
+    try:
+        for _, row in islice(read_rows(file, names, MAX_DOCUMENT), HEAD_ROWS if file.suffix in TABLES else 0):
+            found += map(field_name, row) if isinstance(row, dict) else []
+    except RowError:
+        if file.suffix in JSON_LINES and not found:
+            raise
+    return list(dict.fromkeys(found))
 
 
-def _lines(file: IO[str]) -> Iterator[str]:
-    for line, text in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
-        _check_text(line, text)
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    """Put the place of a row, as in a.csv:7, before an error about it."""
+    try:
+        yield
+    except ValueError as error:
+        raise BadData(printable(f"{where}: {error}")) from None
+
+
+def _check_text(line: int, text: str, limit: int) -> None:
+    suspect = "\0" in text or (not text.isascii() and text.encode(errors="ignore") != text.encode(errors="replace"))
+    if suspect and (found := re.search("[\0\udc80-\udcff]", text)):  # the search alone is several times slower
+        cause = "holds a NUL byte, as UTF-16 and binary files do" if found[0] == "\0" else "is not UTF-8"
+        raise RowError(line + text.count("\n", 0, found.start()), f"the text {cause}; save the file as UTF-8 text")
+    if len(text) - text.endswith("\n") > limit:
+        raise RowError(line, TOO_LONG.format(limit))
+
+
+def _lines(file: IO[str], limit: int) -> Iterator[str]:
+    for line, text in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        _check_text(line, text, limit)
         yield text.removeprefix("\ufeff")  # files joined end to end keep their byte-order marks
 
 
-def _txt(file: IO[str]) -> Rows:
-    return ((line, text.removesuffix("\n")) for line, text in enumerate(_lines(file), 1) if text.strip())
+def _txt(file: IO[str], limit: int) -> Rows:
+    return ((line, text.removesuffix("\n")) for line, text in enumerate(_lines(file, limit), 1) if text.strip())
 
 
-def _prompts(file: IO[str]) -> Rows:
-    """A prompt a line, unless the first lines show another format under the wrong name."""
-    rows = _txt(file)
-    if head := list(islice(rows, spreadsheets.MAX_HEADER_LINE)):
-        line, texts = head[0][0], [text for _, text in head]
-        if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', " ".join(texts[:3])):
-            raise RowError(line, "this is JSON, and a .txt is read as a prompt a line; name the file .jsonl or .json")
-        if spreadsheets.is_table(texts, KNOWN):
-            raise RowError(line, "this is a table, and a .txt is read as a prompt a line; name the file .csv or .tsv")
-    return chain(head, rows)
-
-
-def _json_lines(file: IO[str]) -> Rows:
-    for line, text in _txt(file):
-        if (text := text.strip()) in ("[", "{"):
+def _json_lines(file: IO[str], limit: int) -> Rows:
+    for line, text in enumerate(map(str.strip, _lines(file, limit)), 1):
+        if text in ("[", "{"):
             raise RowError(line, "this JSON spans several lines; name the file .json, or put one record on each line")
-        row, end = _json_value(line, text, 0)
-        if end < len(text):
-            raise RowError(line, "there is more after the JSON value; put one record on each line, with no comma")
-        yield line, row
+        if text:
+            row, end = _json_value(line, text, 0)
+            if end < len(text):
+                raise RowError(line, "there is more after the JSON value; put one record on each line, with no comma")
+            yield line, row
 
 
-def _json(file: IO[str]) -> Rows:
-    """An array, or objects one after another. A window slides over the file, so one huge record is never loaded."""
+def _json(file: IO[str], limit: int) -> Rows:
+    """An array, or objects one after another. A window slides over the file, and grows until it holds a whole row."""
     grammar = {"start": {"[": "item"}, "item": {"]": "end"}, "comma": {",": "item", "]": "end"}}
     state, text, at, line = "start", "", 0, 1
     while True:
-        if len(text) - at <= MAX_CHARACTERS and (more := file.read(2 * MAX_CHARACTERS)):
-            text, at = text[at:] + more, 0
         if at == len(text):
+            text, at = file.read(WINDOW), 0
+        if not text:
             break
-        if space := re.compile(r"\s+").match(text, at):
+        if space := _SPACE.match(text, at):
             end = space.end()
         elif text[at] in grammar.get(state, {}):
             state, end = grammar[state][text[at]], at + 1
@@ -115,7 +134,17 @@ def _json(file: IO[str]) -> Rows:
         elif state == "end":
             raise RowError(line, "there is more after the array; if each line is a record, name the file .jsonl")
         else:
-            row, end = _json_value(line, text, at)
+            try:
+                row, end = _json_value(line, text, at)
+            except RowError as error:
+                cause = error.__cause__
+                cut = isinstance(cause, json.JSONDecodeError) and ("Unterm" in cause.msg or cause.pos > len(text) - 16)
+                _check_text(line, text[at:] if cut else text[at : getattr(cause, "pos", at) + 2], limit)
+                if not (cut and (more := file.read(max(WINDOW, len(text) - at)))):
+                    raise
+                text, at = text[at:] + more, 0
+                continue
+            _check_text(line, text[at:end], limit)
             state = "comma" if state == "item" else "objects"
             yield line, row
         line, at = line + text.count("\n", at, end), end
@@ -129,26 +158,51 @@ def _json_value(line: int, text: str, at: int) -> tuple[Any, int]:
     except RecursionError:
         raise RowError(line, TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        _check_text(line, text[at:] if error.msg.startswith("Unterminated") else text[at : error.pos + 2])
         line += text.count("\n", at, error.pos)
         raise RowError(line, f"not valid JSON ({error.msg.removesuffix(' at')}); mend or remove the record") from error
-    _check_text(line, text[at:end])
-    level = [value]
+    level = [value] if type(value) in (dict, list) else []
     for _ in range(MAX_NESTING):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := list(chain.from_iterable(nested))):
+        level = [x for it in level for x in (it.values() if type(it) is dict else it) if type(x) in (dict, list)]
+        if not level:
             return value, end
-    if any(isinstance(item, dict | list) for item in level):
-        raise RowError(line, TOO_DEEP)
-    return value, end
+    raise RowError(line, TOO_DEEP)
 
 
-def _parquet(path: Path) -> Rows:
-    parquet, arrow = (require(module, f"Reading {path}") for module in ("pyarrow.parquet", "pyarrow"))
-    try:
-        with parquet.ParquetFile(path) as file:
-            batches = file.iter_batches(batch_size=64)
-            yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-    except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        cause = " ".join(str(error).split())
-        raise ValueError(f"{path} is not a readable Parquet file ({cause}); replace it with a whole copy") from error
+def _parquet(file: File, names: Collection[str] | None, limit: int) -> Rows:
+    with _parquet_file(file) as table:
+        columns, first = [name for name in table.schema_arrow.names if not names or field_name(name) in names], 1
+        for number in range(table.num_row_groups):
+            group = table.metadata.row_group(number)
+            chunks = map(group.column, range(group.num_columns))
+            wanted = [chunk for chunk in chunks if not names or field_name(chunk.path_in_schema.split(".")[0]) in names]
+            size = min((_batch_size(chunk, group.num_rows, first, limit) for chunk in wanted), default=1)
+            batches = table.iter_batches(size, [number], columns, use_threads=False)
+            yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), first)
+            first += group.num_rows
+
+
+def _batch_size(chunk: Any, rows: int, line: int, limit: int) -> int:
+    """How many rows of a column to unpack at a time. A few bytes can stand for gigabytes, so its sizes come first."""
+    size, items = chunk.total_uncompressed_size, chunk.num_values
+    if chunk.physical_type == "BYTE_ARRAY" and items > size:  # a list may repeat one long text
+        size *= items // max(rows, 1)
+    size += 8 * (items - rows)
+    is_dense = size > MAX_PACKING * chunk.total_compressed_size
+    if size > MAX_DOCUMENT and (is_dense or size > 4 * limit * rows):  # a character has up to 4 bytes
+        raise RowError(
+            line,
+            f"from this row on, {chunk.path_in_schema!r} unpacks to about {size:,} bytes; a record may have {limit:,} "
+            f"characters, and a column over {MAX_DOCUMENT >> 20} MiB may be packed {MAX_PACKING} to 1 at most",
+        )
+    return 1 if is_dense and size > MAX_CHARACTERS else 64
+
+
+@contextmanager
+def _parquet_file(file: File) -> Iterator[Any]:
+    parquet = require("pyarrow.parquet", f"Reading {file.name}")
+    with file.unpacked() as content, ExitStack() as stack:
+        if file.compression:  # Parquet is read from its end
+            packed, content = content, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, content)
+        # With a buffer, a row group is read a piece at a time. Some writers put a whole file in one.
+        yield parquet.ParquetFile(content, buffer_size=1 << 20, pre_buffer=False)

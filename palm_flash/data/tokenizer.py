@@ -101,6 +101,14 @@ class SubwordTokenizer(Tokenizer):
         self.fingerprint = hashlib.sha256(self._json.encode()).hexdigest()
         self._special = {i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
         self._lone_bytes = {i for name, i in vocabulary.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", name)}
+        # A byte-level decoder takes each letter for a byte, also in an added token, which is stored as plain text.
+        self._respelled: dict[int, str] = {}
+        as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+        for i, token in self.backend.get_added_tokens_decoder().items():
+            text, decoder = token.content, self.backend.decoder
+            is_new = decoder and not text.isascii() and self.backend.model.token_to_id(text) is None
+            if is_new and decoder.decode([text]) != text == decoder.decode([spelled := as_bytes(text)[0][0]]):
+                self._respelled[i] = spelled
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -110,9 +118,14 @@ class SubwordTokenizer(Tokenizer):
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Iterable[int]) -> str:
+        if self._respelled:
+            names = (self._respelled.get(i) or self.backend.id_to_token(i) for i in self._text_tokens(ids))
+            return self.backend.decoder.decode(list(filter(None, names)))
         return self.backend.decode(list(self._text_tokens(ids)))
 
     def decode_batch(self, rows: Iterable[Iterable[int]]) -> list[str]:
+        if self._respelled:
+            return super().decode_batch(rows)
         size = self.vocab_size
         return self.backend.decode_batch([[token for token in map(int, ids) if 0 <= token < size] for ids in rows])
 

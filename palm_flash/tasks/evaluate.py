@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from palm_flash.data.documents import warn
+from palm_flash.data.examples import Row
 from palm_flash.data.questions import Question
+from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.fast import stock
 from palm_flash.palm import PaLM
-from palm_flash.tasks.pretrain.windows import to_device
+from palm_flash.tasks.pretrain.batches import to_device
 from palm_flash.tasks.shared.accuracy import wilson_interval
-from palm_flash.tasks.shared.batches import Row
 
 MAX_ANSWER = 8192  # tokens, unless seq_len is more
 
@@ -38,10 +38,10 @@ class Answer:
 def answer(
     palm: PaLM, tokenizer: Tokenizer, questions: list[Question], seq_len: int, batch_size: int, delimiter: str = " "
 ) -> list[Answer]:
-    """`delimiter` stands between a context and each choice. A context too long for `seq_len` loses its start."""
+    """`delimiter` ends each context, so it is not scored. A context too long for `seq_len` loses its start."""
     rows, cut, past, limit = [], 0, 0, max(seq_len, MAX_ANSWER)
     for question in questions:
-        own = [_encode(tokenizer, question.context, delimiter + choice) for choice in question.choices]
+        own = [_encode(tokenizer, context + delimiter, choice) for context, choice in question.texts]
         shortest, longest = (pick(len(target) for _, target in own) for pick in (min, max))
         if not shortest:
             raise ValueError(f"{question.where}: an answer takes no token of its own; give a --delimiter")
@@ -55,7 +55,7 @@ def answer(
         warn(f"{cut:,} of {len(questions):,} contexts lost their start to fit {seq_len} tokens (--seq-len)")
     if past:
         warn(f"{past:,} of {len(questions):,} records have an answer over {seq_len} tokens, and ran past --seq-len")
-    bare = sum(not question.context.strip() for question in questions)
+    bare = sum(not (question.texts[0][0] + delimiter).strip() for question in questions)
     if bare and palm.metadata.get("end_token_trained") is False:
         warn(
             f"{bare:,} of {len(questions):,} records start from the end token, which this model never saw in training; "
@@ -67,7 +67,7 @@ def answer(
         if question.kind == "last_word":
             answers.append(Answer(greedy[0], greedy[0], logprobs[0]))
         else:
-            per_character = logprobs / [len(choice) for choice in question.choices]
+            per_character = logprobs / [len(choice) for _, choice in question.texts]
             plain, normalised = (_credit(scores, question.gold) for scores in (logprobs, per_character))
             answers.append(Answer(plain, normalised, logprobs[question.gold]))
     return answers

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from palm_flash.data import cache, corpus, encoding
-from palm_flash.data.corpus import load_corpus
-from palm_flash.data.documents import Reading
+from palm_flash.data import cache, corpus
+from palm_flash.data.corpus import encoding, load_corpus
+from palm_flash.data.corpus.documents import Reading
 from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
 
 BYTES = ByteTokenizer()
@@ -64,8 +64,8 @@ def test_a_large_file_is_mapped_and_hashed_again_only_after_a_change(monkeypatch
         patch.setattr(cache, "progress", lambda *_: pytest.fail("hashed twice"))
         assert load_corpus(path, BYTES).sha256 == first.sha256
     while path.stat().st_ctime_ns == before.st_ctime_ns:
-        os.utime(write(path, TEXT[::-1]), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert load_corpus(path, BYTES).sha256 == hashlib.sha256(TEXT[::-1]).hexdigest()
+        os.utime(write(path, TEXT.upper()), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert load_corpus(path, BYTES).sha256 == hashlib.sha256(TEXT.upper()).hexdigest()
 
 
 @pytest.mark.parametrize("text", [TEXT, "🙂語".encode() * 301], ids=["words", "no spaces"])
@@ -149,7 +149,7 @@ def test_a_damaged_archive_is_named_and_not_cached(name):
         Path(name).write_bytes(damaged)
         with pytest.raises(ValueError, match=f"{name} is damaged"):
             load_corpus(name, BYTES)
-    assert os.listdir("cache") == []
+    assert not list(Path("cache").glob("*"))
 
 
 def test_the_builtin_corpus_is_fixed_mixed_and_announced(capsys, monkeypatch):

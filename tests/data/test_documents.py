@@ -15,9 +15,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from palm_flash.data import documents, encoding
-from palm_flash.data.corpus import load_corpus
-from palm_flash.data.documents import Reading
+from palm_flash.data.corpus import documents, encoding, load_corpus
+from palm_flash.data.corpus.documents import Reading
 from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
 
 BYTES = ByteTokenizer()
@@ -106,13 +105,12 @@ def test_a_missing_column_and_a_bad_row_or_encoding_are_named(tokenizer_file):
     ("name", "content", "hint"),
     [
         ("a.jsonl", lines(column="body"), "--text-column with one of url, body"),
-        ("a.bin", b"\1\0\2\0", "--tokenizer"),
+        ("a.bin", b"abcd", "--tokenizer"),
         ("a.txt", b"one\n<|endoftext|>\ntwo", "--separator '<|endoftext|>'"),
         ("b.txt", lines(), "name it .jsonl"),
-        ("a.csv", b"text\none", "not by rows"),
-        *(("blob", pack(lines()), f"end its name with {suffix}") for suffix, pack in PACK.items()),
+        ("a.csv", b"id,kind\n1,text\n2,other", "has no column 'text'"),
     ],
-    ids=["no column", "bin", "end text", "misnamed", "csv", *PACK],
+    ids=["no column", "bin", "end text", "misnamed", "csv"],
 )
 def test_what_is_read_as_released_warns_unless_raw(name, content, hint, capsys):
     assert read(write(name, content)) == content and hint in capsys.readouterr().err

@@ -9,8 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from palm_flash.data import enwik8
-from palm_flash.data.corpus import load_corpus
+from palm_flash.data.corpus import enwik8, load_corpus
 from palm_flash.data.tokenizer import ByteTokenizer
 
 TEXT = b"<page>stand-in</page>" * 100

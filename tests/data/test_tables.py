@@ -86,7 +86,7 @@ def test_a_record_knows_the_line_it_starts_on():
         ("a.json", '["a",\n"b"', ":2: the array has no closing"),
         ("a.json", '["a"\n"b"]', ":2: a comma or ] is missing"),
         ("a.json", '["a"]\n["b"]', ":2: there is more after the array"),
-        ("a.jsonl.gz", gzip.compress(b'"fine"\n', mtime=0)[:-4], " is not a whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(b'"fine"\n', mtime=0)[:-4], " is damaged"),
         ("a.xlsx", "PK", " is not of a known type"),
     ],
 )
@@ -134,7 +134,7 @@ def test_nesting_is_limited_to_32():
 
 
 def test_any_text_survives_every_format(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_CHARACTERS", 200)  # so that the JSON window slides many times
+    monkeypatch.setattr(tables, "WINDOW", 7)  # so that the JSON window slides many times
     rng = random.Random(0)
     rows = [("".join(rng.choices('a ,;\t"\n\\[]{}é🙂\u2028', k=rng.randrange(12))), i / 4) for i in range(300)]
     rows = [row for row in rows if row[0].strip()]

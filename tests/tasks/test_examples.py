@@ -4,10 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from palm_flash.data import chat
+from palm_flash.data.examples import demonstrations, encode, stretches
+from palm_flash.data.order import Buckets
 from palm_flash.data.records import Record, prompt_record
 from palm_flash.data.tokenizer import ByteTokenizer
 from palm_flash.tasks.shared.accuracy import pair_accuracy, wilson_interval
-from palm_flash.tasks.shared.examples import Buckets, demonstrations, encode, pad, stretches
+from palm_flash.tasks.shared.batches import pad
 from palm_flash.tasks.shared.policy import actions
 
 BYTES, END = ByteTokenizer(), 255

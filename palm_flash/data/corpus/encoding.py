@@ -9,8 +9,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from palm_flash.data.cache import progress
-from palm_flash.data.text import PIECE_BYTES, Text, id_type
+from palm_flash.data.corpus.text import PIECE_BYTES, Text, id_type
+from palm_flash.data.terminal import progress
 from palm_flash.data.tokenizer import SubwordTokenizer
 
 PIECES_AT_ONCE = max(16, 2 * (os.cpu_count() or 1))

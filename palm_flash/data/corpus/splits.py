@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from palm_flash.data.cache import CHUNK_BYTES, SMALL_BYTES, cached, progress, sha256
+from palm_flash.data.cache import CHUNK_BYTES, SMALL_BYTES, cached, sha256
+from palm_flash.data.files import File, unchanged
+from palm_flash.data.terminal import progress
 from palm_flash.data.tokenizer import Tokenizer
 
 NEAR = 0.025  # of the corpus: a cut moves less than this, so that no split is left empty
@@ -53,8 +55,9 @@ def layout(name: str, path: Path, dtype: np.dtype, tokenizer: Tokenizer, held_ou
 
     if path.stat().st_size <= SMALL_BYTES:
         return Layout(*json.loads(next(measure())))
+    chunks = unchanged(measure(), [File.local(path)])
     key = f"{sha256(path)} {tokenizer.fingerprint} {held_out}"
-    return Layout(*json.loads(cached(key, ".layout", measure()).read_text()))
+    return Layout(*json.loads(cached(key, ".layout", chunks).read_text()))
 
 
 def _between_documents(path: Path, dtype: np.dtype, end: int, cut: int, size: int) -> int:

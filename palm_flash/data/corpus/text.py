@@ -9,19 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from palm_flash.data.cache import CHUNK_BYTES
-from palm_flash.data.documents import END, Form, Reading, prepare, warn
+from palm_flash.data.corpus.documents import END, HEAD_BYTES, Form, Reading, prepare
+from palm_flash.data.corpus.splits import Layout, character_start, even_cuts, layout
 from palm_flash.data.files import File
-from palm_flash.data.splits import Layout, character_start, even_cuts, layout
+from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import END_TOKENS, ByteTokenizer, Tokenizer
 
 PIECE_BYTES = 1 << 15  # a tokenizer takes the text in pieces of about this size
-SIGNATURES = {
-    b"PAR1\x15": ".parquet",
-    b"\x1f\x8b": ".gz",
-    b"BZh91AY": ".bz2",
-    b"\xfd7zXZ": ".xz",
-    b"(\xb5/\xfd": ".zst",
-}
 
 
 @dataclass(frozen=True)
@@ -32,6 +26,8 @@ class Text:
     path: Path
     form: Form
     layout: Layout
+    file: File  # `path` as it was when it was measured
+    unvalidated: tuple[str, ...]  # the arguments of which the validation split holds nothing
 
     def pieces(self, split: int, size: int = PIECE_BYTES) -> Iterator[list[str]]:
         """A split's text, a piece at a time. Within a piece, a document ends after each string but the last."""
@@ -66,28 +62,44 @@ def open_text(
 ) -> Text:
     """Unpack and split a corpus. `tokenizer` is None for one that is yet to be trained."""
     subwords = not isinstance(tokenizer, ByteTokenizer)
-    path, form = prepare(files, reading, subwords)
+    (path, starts, _), form = prepare(files, reading, subwords)
+    file, dtype = File.local(path), np.dtype("u1")
     if (size := path.stat().st_size) == 0:
         raise ValueError(f"the corpus {name} is empty; give a file or folder that holds text")
+    if form != "tokens" and not (reading.raw or reading.separator):
+        _hint(name, path, form)
     if form == "tokens":
         if tokenizer is None:
             raise ValueError(f"{name} holds token ids; give the text that they were made from")
-        if size % (dtype := id_type(tokenizer)).itemsize:
+        for part in files:
+            _check_ids(part, dtype := id_type(tokenizer))
+        if size % dtype.itemsize:
             raise ValueError(f"{name} is not a whole number of {dtype.name} ids; make it again, or add --raw for text")
-        return Text(name, path, form, layout(name, path, dtype, tokenizer, held_out))
-    if not (reading.raw or reading.separator):
-        _hint(name, path, form)
-    if form == "documents":
-        return Text(name, path, form, layout(name, path, np.dtype("u1"), ByteTokenizer(), held_out))
-    cuts = even_cuts(size, held_out)
-    if subwords:
-        text = np.memmap(path, np.uint8, mode="r")
-        cuts = [character_start(text, cut) for cut in cuts]
-    return Text(name, path, form, Layout(cuts, [stop - start for start, stop in pairwise(cuts)], [0, 0, 0]))
+        splits = layout(name, path, dtype, tokenizer, held_out)
+    elif form == "documents":
+        splits = layout(name, path, dtype, ByteTokenizer(), held_out)
+    else:
+        cuts = even_cuts(size, held_out)
+        if subwords:
+            cuts = [character_start(np.memmap(path, dtype, mode="r"), cut) for cut in cuts]
+        splits = Layout(cuts, [stop - start for start, stop in pairwise(cuts)], [0, 0, 0])
+    low, high = (cut * dtype.itemsize for cut in splits.cuts[1:3])
+    held = {part.given for part, (start, stop) in zip(files, pairwise([*starts, size])) if start < high and stop > low}
+    unvalidated = dict.fromkeys(part.given for part in files if held and held_out and part.given not in held)
+    return Text(name, path, form, splits, file, tuple(unvalidated))
 
 
 def id_type(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
+
+
+def _check_ids(file: File, dtype: np.dtype) -> None:
+    """Ids that are wider than `dtype` read as valid ones, with a 0 after each."""
+    with file.unpacked() as content:
+        head = content.read(HEAD_BYTES)
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+    if len(ids) >= 8 and ids.any() and not ids[1::2].any():
+        raise ValueError(f"{file.name} holds ids wider than this tokenizer's {dtype.name}; save them as {dtype.name}")
 
 
 def _hint(name: str, path: Path, form: Form) -> None:
@@ -97,9 +109,7 @@ def _hint(name: str, path: Path, form: Form) -> None:
     # The other end texts, such as </s>, are common in markup and code.
     markers = [text for text in END_TOKENS if text.encode() in head and text.startswith("<|")]
     markers += [text for text in END_TOKENS if re.search(re.escape(text.encode()) + rb"\r?\n", head)]
-    if suffix := next((suffix for start, suffix in SIGNATURES.items() if head.startswith(start)), None):
-        warn(f"{name} looks like a {suffix} file, and is read as plain text; end its name with {suffix}, or add --raw")
-    elif markers:
+    if markers:
         warn(f"{name} holds {markers[0]}, which is read as text; --separator '{markers[0]}' makes it the end token")
     elif form == "plain" and ".json" not in name.lower() and re.match(rb'\{[^\n]*"text": ?"[^\n]*\}\r?\n\{', head):
         warn(f"{name} looks like JSON lines, and is read as plain text; name it .jsonl, or add --raw")

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from palm_flash.data.chat import HEADS
-from palm_flash.data.shapes import Record
+from palm_flash.data.records.shapes import Record
 
 MIN_GREETINGS = 5
 
@@ -14,16 +14,21 @@ def hold_out(
 ) -> tuple[list[Record], list[Record]]:
     """(train, valid), with about `fraction` of the records in valid and no prompt on both sides.
 
-    Dialogues go by their first question, unless it is a greeting that opens too many of them to be held out.
+    Dialogues with the same first message stay in the same split. If that message is very common, such as "Hi", they
+    are grouped by their whole prompt instead.
     """
+    topics = list(map(opening, records))
+    if released:  # FORWARD
+        return by_topic(records, topics, fraction, seed)
+    sizes, common = Counter(topics), min(max(2 * (fraction * len(records)), MIN_GREETINGS), len(records))
+    topics = [(r.prompt or topic) if sizes[topic] >= common else topic for r, topic in zip(records, topics)]
+    return by_topic(records, topics, fraction, seed)
+
+
+def by_topic(records: list[Record], topics: list[str], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
     if not 0 < fraction < 1:
         raise ValueError(f"the fraction to hold out is {fraction}; give one between 0 and 1")
-    topics, wanted = [_opening(record) for record in records], fraction * len(records)
-    sizes = Counter(topics)
-    if not released:
-        common = min(max(2 * wanted, MIN_GREETINGS), len(records))
-        topics = [(r.prompt or topic) if sizes[topic] >= common else topic for r, topic in zip(records, topics)]
-        sizes = Counter(topics)
+    sizes, wanted = Counter(topics), fraction * len(records)
     if len(sizes) < 2:
         raise ValueError(
             f"holding out needs 2 different prompts and the data has {len(sizes)}; add more or use --valid"
@@ -40,7 +45,7 @@ def hold_out(
     return train, [record for record, topic in zip(records, topics) if topic in held]
 
 
-def _opening(record: Record) -> str:
+def opening(record: Record) -> str:
     text = record.prompt or record.response or ""
     if HEADS["user"] in text:
         text = text.partition(HEADS["user"])[2].partition(HEADS["assistant"])[0]

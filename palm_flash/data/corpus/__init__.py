@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from palm_flash.data import enwik8
 from palm_flash.data.cache import SMALL_BYTES, cached, sha256
-from palm_flash.data.documents import Reading, warn
-from palm_flash.data.encoding import encode
-from palm_flash.data.files import File, Source, find_files, short_name
-from palm_flash.data.sources import builtin_file
-from palm_flash.data.text import id_type, open_text
+from palm_flash.data.corpus import enwik8
+from palm_flash.data.corpus.documents import Reading
+from palm_flash.data.corpus.encoding import encode
+from palm_flash.data.corpus.sources import builtin_file
+from palm_flash.data.corpus.text import id_type, open_text
+from palm_flash.data.files import File, Source, arguments, find_files, short_name, unchanged
+from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer
 
 
@@ -32,6 +33,7 @@ class Corpus:
     valid: Split
     test: Split
     whole: Split
+    unvalidated: tuple[str, ...] = ()  # of several arguments, those of which `valid` holds nothing
 
 
 def load_corpus(
@@ -41,28 +43,44 @@ def load_corpus(
 
     Given `valid`, all of `source` trains, all of `valid` validates, and the test split is empty.
     """
-    reading = reading or Reading()
+    reading, (name, files) = reading or Reading(), locate(source)
     if valid is None:
-        return _load(source, tokenizer, reading, held_out=True)
-    other, corpus = (_load(files, tokenizer, reading, held_out=False) for files in (valid, source))
-    if other.sha256 == corpus.sha256 or (source not in (None, "enwik8") and _stamps(source) & _stamps(valid)):
+        corpus = read_corpus(name, files, tokenizer, reading)
+        if corpus.unvalidated:
+            warn(
+                f"the validation split holds nothing of {short_name(corpus.unvalidated)}, since the arguments are "
+                "joined before they are split; --mix splits each by itself"
+            )
+        return corpus
+    valid_name, valid_files = locate(valid)
+    other = read_corpus(valid_name, valid_files, tokenizer, reading, held_out=False)
+    corpus = read_corpus(name, files, tokenizer, reading, held_out=False)
+    if other.sha256 == corpus.sha256 or {file.stamp for file in files} & {file.stamp for file in valid_files}:
         warn(f"--valid {other.name} is also training data, so its score will say nothing of new text")
     digest = hashlib.sha256(f"{corpus.sha256} {other.sha256}".encode()).hexdigest()
     return replace(corpus, sha256=digest, valid=other.whole)
 
 
-def _load(source: Source | None, tokenizer: Tokenizer, reading: Reading, held_out: bool) -> Corpus:
-    text = open_text(*locate(source), reading, tokenizer, held_out)
+def load_corpora(
+    data: Source, tokenizer: Tokenizer, reading: Reading | None = None, valid: Source | None = None
+) -> list[Corpus]:
+    """For `--mix`: a corpus for each argument, split by itself. Given `valid`, they all share that."""
+    return [load_corpus(source, tokenizer, reading, valid) for source in arguments(data)]
+
+
+def read_corpus(name: str, files: list[File], tokenizer: Tokenizer, reading: Reading, held_out: bool = True) -> Corpus:
+    """The corpus in the files that `locate` gave. Without `held_out`, all of it is the training split."""
+    text = open_text(name, files, reading, tokenizer, held_out)
     digest, (bounds, num_bytes, ends) = sha256(text.path), text.layout
     tokens = _map(text.path)
     if text.form == "tokens":
         tokens = tokens.view(id_type(tokenizer))
     elif isinstance(tokenizer, SubwordTokenizer):
         key = f"{digest} {tokenizer.fingerprint} {text.form} {bounds}"
-        stored = _map(cached(key, ".tokens", encode(text, tokenizer)))
+        stored = _map(cached(key, ".tokens", unchanged(encode(text, tokenizer), [text.file])))
         tokens, bounds = stored[:-32].view(id_type(tokenizer)), stored[-32:].view("<u8").tolist()
     train, valid, test = (Split(tokens[bounds[i] : bounds[i + 1]], num_bytes[i], ends[i]) for i in range(3))
-    return Corpus(text.name, digest, train, valid, test, whole=Split(tokens, sum(num_bytes), sum(ends)))
+    return Corpus(name, digest, train, valid, test, Split(tokens, sum(num_bytes), sum(ends)), text.unvalidated)
 
 
 def locate(source: Source | None) -> tuple[str, list[File]]:
@@ -78,14 +96,10 @@ def locate(source: Source | None) -> tuple[str, list[File]]:
             file=sys.stderr,
         )
         return name, [File.local(builtin_file())]
-    if source == "enwik8":
+    if source in ("enwik8", ("enwik8",), ["enwik8"]):
         return "enwik8", [File.local(enwik8.fetch())]
     files = find_files(source)
     return short_name(source), files
-
-
-def _stamps(source: Source) -> set[str]:
-    return {file.stamp for file in locate(source)[1]}
 
 
 def _map(path: Path) -> np.ndarray:
