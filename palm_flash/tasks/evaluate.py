@@ -18,7 +18,6 @@ from palm_flash.data.examples import Row
 from palm_flash.data.questions import Question
 from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import Tokenizer
-from palm_flash.fast import stock
 from palm_flash.palm import PaLM
 from palm_flash.tasks.pretrain.batches import to_device
 from palm_flash.tasks.shared.accuracy import wilson_interval
@@ -127,10 +126,8 @@ def _score(palm: PaLM, rows: list[Row], batch_size: int) -> list[list[float]]:
 
 def _score_batch(palm: PaLM, tokens: Tensor, row: Tensor, place: Tensor) -> Tensor:
     inputs, targets = tokens[:, :-1].contiguous(), tokens[row, place + 1]
-    if stock.wraps_forward(palm):  # a subclass's `forward`, or a hook on the model, may change the logits
-        logits = palm(inputs)[row, place]
-    else:
-        logits = palm.logits(palm.hidden_states(inputs)[row, place])
+    outputs = palm.outputs()
+    logits = outputs.logits(outputs.states(inputs)[row, place])
     logprobs, misses = torch.zeros(2, *inputs.shape, device=tokens.device)
     logprobs[row, place] = logits.float().log_softmax(dim=-1).gather(1, targets[:, None])[:, 0]
     misses[row, place] = (logits.argmax(dim=-1) != targets).float()

@@ -10,8 +10,6 @@ from tqdm import tqdm
 
 from palm_flash.data.corpus import Split
 from palm_flash.data.order import Mix
-from palm_flash.fast import stock
-from palm_flash.layers.loss import logprobs_of
 from palm_flash.palm import PaLM
 from palm_flash.training import world
 from palm_flash.training.context_parallel import ContextParallel
@@ -90,7 +88,11 @@ def bits_per_byte(
     device, stride = palm.token_emb.weight.device, stride or length
     overlap, step = length - stride, stride * batch_size
     assert not (overlap and context), "context parallelism splits whole windows"
-    ranks, totals = context.ranks if context else 1, []
+    ranks, outputs, totals = context.ranks if context else 1, palm.outputs(), []
+
+    def cost(states: Tensor, targets: Tensor) -> Tensor:
+        return -outputs.logprobs(states.contiguous(), targets.contiguous())[0].sum()
+
     # Every process runs as many batches, of one shape. Past the end of the text they hold padding.
     bases = range(0, max(len(split.tokens) - overlap, 1), step * (world.size() // ranks))
     quiet = world.rank() > 0 or None  # None: shown on a terminal only
@@ -102,14 +104,12 @@ def bits_per_byte(
         padded[int(start == 0) :][: len(text)] = text
         tokens = to_device(padded, device).unfold(0, length + 1, stride)
         inputs, targets = tokens[:, :-1].clamp(min=0).contiguous(), tokens[:, 1:].contiguous()
-        if stock.wraps_forward(palm):
-            states, logprobs = palm(inputs), logprobs_of
-        elif context:
-            (states, targets), logprobs = context.hidden_states(palm, inputs, targets), palm.logprobs
+        if context:
+            states, targets = context.hidden_states(palm, inputs, targets)
         else:
-            states, logprobs = palm.hidden_states(inputs), palm.logprobs
-        totals.append(logprobs(states[:, overlap:].contiguous(), targets[:, overlap:].contiguous())[0].sum())
+            states = outputs.states(inputs)
+        totals.append(cost(states[:, overlap:], targets[:, overlap:]))
         if overlap and start == 0:  # no window comes before the first
-            totals[0] += logprobs(states[:1, :overlap].contiguous(), targets[:1, :overlap].contiguous())[0].sum()
-    nats = -world.total(torch.stack(totals)).cpu().double().sum()
+            totals[0] += cost(states[:1, :overlap], targets[:1, :overlap])
+    nats = world.total(torch.stack(totals)).cpu().double().sum()
     return nats.item() / math.log(2) / split.num_bytes
