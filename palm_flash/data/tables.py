@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -170,15 +170,19 @@ def _json_value(line: int, text: str, at: int) -> tuple[Any, int]:
 
 def _parquet(file: File, names: Collection[str] | None, limit: int) -> Rows:
     with _parquet_file(file) as table:
-        columns, first = [name for name in table.schema_arrow.names if not names or field_name(name) in names], 1
+        columns, line = [name for name in table.schema_arrow.names if not names or field_name(name) in names], 1
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             chunks = map(group.column, range(group.num_columns))
             wanted = [chunk for chunk in chunks if not names or field_name(chunk.path_in_schema.split(".")[0]) in names]
-            size = min((_batch_size(chunk, group.num_rows, first, limit) for chunk in wanted), default=1)
-            batches = table.iter_batches(size, [number], columns, use_threads=False)
-            yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), first)
-            first += group.num_rows
+            size = min((_batch_size(chunk, group.num_rows, line, limit) for chunk in wanted), default=1)
+            for batch in table.iter_batches(size, [number], columns, use_threads=False):
+                is_large = batch.get_total_buffer_size() > limit
+                for row in batch.to_pylist():
+                    if is_large and sum(len(cell) for cell in row.values() if isinstance(cell, str)) > limit:
+                        raise RowError(line, TOO_LONG.format(limit))
+                    yield line, row
+                    line += 1
 
 
 def _batch_size(chunk: Any, rows: int, line: int, limit: int) -> int:

@@ -194,3 +194,8 @@ def test_a_terminal_gets_the_learned_text_in_green_and_no_control_characters_fro
     monkeypatch.delenv("NO_COLOR", raising=False)
     out = inspect(sharegpt("Q\x1b[2J", "a", "R", "b"))
     assert re.findall("\x1b\\[32m(.*?)\x1b", out) == [f" a{END}", f" b{END}"] and "Q\\x1b[2J" in out
+
+
+def test_no_control_character_in_a_name_reaches_the_terminal(inspect):
+    inspect({"text": "a", "\x1b[2Jid": 7})
+    assert "\x1b" not in inspect.err and "\\x1b[2Jid" in inspect.err

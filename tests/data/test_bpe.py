@@ -38,3 +38,13 @@ def test_any_text_round_trips_and_transformers_gives_the_same_ids(trained):
 def test_a_tokenizer_is_never_replaced_and_a_tiny_vocabulary_is_refused(trained, flags, cause):
     with pytest.raises(SystemExit, match=cause):
         main([*TRAIN, *flags])
+
+
+def test_with_a_mix_each_source_is_held_out_by_itself():
+    Path("a.txt").write_text("the quick brown fox " * 450 + "zebra zzz " * 100)
+    Path("b.txt").write_text("a lazy dog " * 900)
+    for out, flags in {"joined": [], "mixed": ["--mix", "3", "1"]}.items():
+        main(["tokenizer", "--data", "a.txt", "b.txt", "--vocab-size", "400", "--out", out, *flags])
+        assert (len(load_tokenizer(out).encode(" zebra")) == 1) == (out == "joined")
+    with pytest.raises(SystemExit, match="--mix has 1 weights"):
+        main(["tokenizer", "--data", "gone.txt", "b.txt", "--mix", "3", "--out", "other"])

@@ -1,9 +1,11 @@
+import random
 from dataclasses import replace
 
 import pytest
 
 from palm_flash.data import chat
 from palm_flash.data.chat import Message
+from palm_flash.data.records import cells
 from palm_flash.data.tokenizer import ByteTokenizer, SubwordTokenizer
 
 BYTES = ByteTokenizer()
@@ -78,3 +80,29 @@ def test_a_transcript_is_parsed_only_if_it_comes_back_whole():
     assert chat.parse(chat.as_text(TALK)) == TALK
     assert chat.parse(chat.as_text(TALK[:-1], as_prompt=True), as_prompt=True) == TALK[:-1]
     assert chat.parse("He wrote:\n\nHuman: Hi") is chat.parse("Hi") is None
+
+
+@pytest.mark.parametrize("layout", [1, 2])
+def test_the_template_reads_every_spelling_of_a_message_that_we_do(layout):
+    templates = pytest.importorskip("transformers.utils.chat_template_utils")
+    rng = random.Random(0)
+
+    def spelled(message):
+        role = rng.choice([name for name, own in chat.ROLES.items() if own == message.role])
+        start, rest = message.content[:3], message.content[3:]
+        parts = [{"type": "text", rng.choice(chat.CONTENT_KEYS): start}, {"type": "text", "text": ""}, rest]
+        row = {rng.choice(chat.ROLE_KEYS): rng.choice([role, f" {role.title()}"])}
+        row[rng.choice(chat.CONTENT_KEYS)] = rng.choice([message.content, parts])
+        if message.role == "assistant":
+            row[rng.choice(chat.WEIGHT_KEYS)] = rng.choice([0, 1, False, None])
+        return {"content": None} | {rng.choice([key, key.title()]): value for key, value in row.items()}
+
+    for _ in range(50):
+        rows = list(map(spelled, TALK))
+        ids, marks = chat.encode(cells.messages(rows, []), BYTES, layout)
+        (text,), (learned,) = templates.render_jinja_template(
+            [rows], chat_template=chat.template(layout), eos_token="\xff", return_assistant_tokens_mask=True
+        )
+        assert text.encode("latin-1") == bytes(ids)
+        assert [at for start, stop in learned for at in range(start, stop)] == [i for i, on in enumerate(marks) if on]
+    assert chat.layout_of_template(chat.template(layout)) == layout and chat.layout_of_template("{{ x }}") is None

@@ -3,13 +3,9 @@ import gzip
 import json
 import lzma
 import random
-import socket
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -200,52 +196,3 @@ def test_a_bin_is_token_ids_given_its_tokenizer(tokenizer_file):
     for content, cause in ((b"\1\0\0\x10", "id 4,096 at token 1"), (b"\1\0\1", "whole number of uint16")):
         with pytest.raises(ValueError, match=cause):
             load_corpus(write("b.bin", content), tokenizer)
-
-
-def test_a_url_is_read_through_fsspec_and_again_after_a_change(tmp_path):
-    memory, folder = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-    memory.pipe({f"{folder}/a.parquet": Path(write("a.parquet")).read_bytes(), f"{folder}/.gitattributes": b"no"})
-    assert read(folder) == read(f"{folder}/*.parquet") == read(f"{folder}/a.parquet") == STORED
-    memory.pipe(f"{folder}/b.jsonl.gz", gzip.compress(lines(["more"])))
-    assert read(folder) == STORED + b"more\xff"
-    with pytest.raises(FileNotFoundError, match="no file at"):
-        read(f"{folder}/*.zst")
-
-
-def test_an_hf_path_is_read_from_a_hub_on_loopback(monkeypatch):
-    constants = pytest.importorskip("huggingface_hub.constants")
-    files = {"0.parquet": Path(write("a.parquet")).read_bytes(), "1.jsonl.zst": PACK[".zst"](lines(["more"]))}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, status = self.path.partition("?")[0], 200
-            if "/me/set" not in path:
-                status, body = 404, b"{}"
-            elif "/resolve/" in path:
-                start, _, stop = self.headers.get("Range", "bytes=0-99999999")[6:].partition("-")
-                body = files[path.rpartition("/")[2]][int(start) : int(stop) + 1]
-            else:
-                tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
-                body = json.dumps(tree if "/tree/" in path else {"id": "me/set"}).encode()
-            self.wfile.write(b"HTTP/1.0 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
-
-    def only_this_server(host, port, *_, **__):
-        assert (host, port) == server.server_address
-        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port))]
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
-        monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": endpoint, "token": False})
-        assert read("hf://datasets/me/set") == STORED + b"more\xff"
-        assert read("hf://datasets/me/set/*.parquet") == STORED
-        with pytest.raises(OSError, match="hf://datasets/me/other"):
-            read("hf://datasets/me/other")
-        server.shutdown()

@@ -1,11 +1,13 @@
 import json
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from palm_flash.data.records import Record, hold_out, read_records
+from palm_flash.data import v1
+from palm_flash.data.records import Record, from_rows, hold_out, read_records
 
 DATA = os.environ.get("PALM_FLASH_TEST_DATA") and Path(os.environ["PALM_FLASH_TEST_DATA"]).resolve()
 HI = "\n\nHuman: Hi\n\nAssistant:"
@@ -133,3 +135,80 @@ def test_public_feedback_reads_whole():
     assert all(pair.is_chat for pair in pairs)
     rated = read_records(DATA / "sst5/dev.jsonl")
     assert len(rated) == 1101 and {record.rating for record in rated} == {1, 2, 3, 4, 5}
+
+
+def reply(text, *replies, **more):
+    return {"role": "assistant", "text": text, "replies": list(replies), **more}
+
+
+TREE = [reply("a", {"role": "prompter", "text": "R"}, rank=0), reply("b", rank=1)]
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"prompt": {"role": "prompter", "text": "Q", "replies": TREE}}, "replies"),
+        ({"prompt": "Q", "replies": TREE}, "replies"),
+        ({"prompt": "Q", "responses": [reply("a"), reply("b")]}, "responses"),
+        ({"prompt": "Q", "completions": ["a", "b"]}, "completions"),
+        ({"text": "Q", "role": "prompter"}, "role"),
+        ({"text": "a", "message_id": "2", "parent_id": "1"}, "parent_id"),
+        ({"messages": [*chat("Q"), reply("a", rank=0), reply("b", rank=1)]}, "rank"),
+        ({"messages": [*chat("Q"), reply("a", masked=True)]}, "masked"),
+        ({"messages": [*chat("Q"), reply("a", train_detail=[{"end_offset": 2, "train": False}])]}, "train_detail"),
+        ({"question": "Q", "context": [["Title", ["One.", "Two."]]], "answer": "a"}, "context"),
+        ({"question": "Q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answer": "A"}, "choices"),
+    ],
+)
+def test_structure_that_is_not_understood_is_refused_and_the_only_flag_advised_leaves_it_out(row, column):
+    with pytest.raises(ValueError, match=r"^records:1: ") as error:
+        from_rows([row])
+    assert re.findall(r"\w+=\w+", str(error.value)) == [f"unused={column}"]
+    assert column in from_rows([row], [f"unused={column}"]).describe().partition("unused: ")[2]
+
+
+def test_two_numbered_replies_need_a_verdict_that_names_one():
+    row = {"prompt": "Q", "response_0": "a", "response_1": "b"}
+    with pytest.raises(ValueError, match=r":1: .* nothing says which is the better.*label=COLUMN"):
+        from_rows([row | {"safer": 1}])
+    records = from_rows([row | {"safer": 1}, row | {"safer": 0}], ["label=safer"]).records
+    assert [(record.response, record.rejected, record.rating) for record in records] == [
+        ("b", "a", None),
+        ("a", "b", None),
+    ]
+    for verdict in (2, 0.5, True, "tie", "tie (bothbad)", 10):
+        with pytest.raises(ValueError, match=r":1: 'label' is .* names neither"):
+            from_rows([row | {"label": verdict}])
+
+
+@pytest.mark.parametrize("value", ["word " * 30, [{"title": "T", "sentences": ["word " * 15] * 2}]])
+def test_long_text_that_is_left_out_earns_one_warning(value):
+    rows = [{"question": "Q", "answer": "a", "id": "7", "story": story} for story in ("short", value, value)]
+    (warning,) = from_rows(rows).warnings
+    assert warning.startswith("records:2: 'story' holds long text") and warning in from_rows(rows).describe()
+    assert from_rows(rows, ["unused=story"]).warnings == ()
+
+
+@pytest.mark.parametrize("end", ["<|endoftext|>", "<|im_end|>\n", "</s>"])
+def test_a_spelled_end_token_earns_a_warning(end):
+    with pytest.warns(UserWarning, match=r"a\.jsonl:2: the reply ends with .* learned as letters"):
+        read({"prompt": "Q", "completion": "a </s> b"}, {"prompt": "Q", "completion": f"Sports{end}"})
+
+
+def test_rows_in_memory_read_as_a_file_does():
+    datasets = pytest.importorskip("datasets")
+    rows = [{"question": "Q", "answer": "a", "rating": 1}, {"question": "R", "answer": "b", "rating": 2}]
+    assert from_rows(datasets.Dataset.from_list(rows), name="a.jsonl").records == read(*rows)
+    with pytest.raises(ValueError, match=r"^records:2: found 7 where text belongs"):
+        from_rows([{"text": "a"}, {"text": 7}])
+    with pytest.raises(ValueError, match="give a list with a dict for each record"):
+        from_rows({"text": ["a", "b"]})
+
+
+def test_version_1_reads_its_seven_fields_as_plain_text():
+    marked = [*chat("Hi"), {"role": "assistant", "content": "a", "weight": 0}]
+    read({"messages": marked, "system": "S"})
+    (record,) = v1.read_file("a.jsonl").records
+    assert record == Record("a.jsonl:1", HI, " a") and not record.is_chat
+    read({"prompt": "Q", "context": "I", "response": "a"})
+    assert v1.read_file("a.jsonl").records == [Record("a.jsonl:1", "Q", "a")]

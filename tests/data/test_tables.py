@@ -1,14 +1,22 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from palm_flash.data import tables
+from palm_flash.data.corpus import load_corpus
+from palm_flash.data.examples import encode
+from palm_flash.data.files import find_files
+from palm_flash.data.questions import read_questions
 from palm_flash.data.records import read_file, read_records
+from palm_flash.data.tokenizer import ByteTokenizer
 
 ROWS = [('Café, "très"\nbien', 4.0), ("NA", 1.5), ("007", 3.0)]
 OBJECTS = [{"text": text, "rating": rating} for text, rating in ROWS]
@@ -158,3 +166,69 @@ def test_a_mutated_file_gives_records_or_one_line_that_names_it(name):
             assert read(name, content)
         except ValueError as error:
             assert str(error).startswith(name) and "\n" not in str(error)
+
+
+def spellings(rows):
+    """{file name: content} for the same rows in every format and compression."""
+    arrow = pytest.importorskip("pyarrow")
+    forms = {".jsonl": "\n".join(map(json.dumps, rows)), ".json": json.dumps(rows, indent=1, ensure_ascii=False)}
+    for suffix, delimiter in {".csv": ",", ".tsv": "\t"}.items():
+        cells = [[json.dumps(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows]
+        csv.writer(buffer := io.StringIO(), delimiter=delimiter).writerows([rows[0], *cells])
+        forms[suffix] = buffer.getvalue()
+    forms = {suffix: text.encode() for suffix, text in forms.items()} | {".parquet": parquet_bytes(rows)}
+    packs = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+    packs[".zst"] = lambda data: arrow.compress(data, "zstd", asbytes=True)
+    return {f"a{suffix}{end}": pack(content) for suffix, content in forms.items() for end, pack in packs.items()}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_same_rows_give_the_same_tokens_in_every_format_and_compression(seed):
+    rng, tokenizer = random.Random(seed), ByteTokenizer()
+
+    def text():
+        return "".join(rng.sample([*rng.choices("a ,;\"'\n\\[]{}é🙂\u2028", k=9), "x", "y"], 11))
+
+    def chat():
+        return [{"role": role, "content": text()} for role in ("user", "assistant")]
+
+    def corpus(name):
+        return load_corpus(name, tokenizer).whole.tokens.tobytes()
+
+    def records(name):
+        return [(encode(r, tokenizer, 99, True, 2).rows, r.rating) for r in read_records(name)]
+
+    def questions(name):
+        return [(question.texts, question.gold) for question in read_questions(find_files(name), {})]
+
+    for tokens, row in [
+        (corpus, lambda: {"id": rng.random(), "text": text()}),
+        (records, lambda: {"prompt": text(), "response": text(), "rating": rng.randrange(9) / 2}),
+        (records, lambda: {"messages": chat(), "id": 7}),
+        (questions, lambda: {"query": text(), "choices": [text(), text()], "gold": rng.randrange(2)}),
+    ]:
+        found = []
+        for name, content in spellings([row() for _ in range(12)]).items():
+            Path(name).write_bytes(content)
+            found.append(tokens(name))
+        assert len(found[0]) >= 12 and found == [found[0]] * 25
+
+
+@pytest.mark.parametrize("kind", ["one text", "many numbers", "a repeated text", "a repeated row"])
+def test_a_small_parquet_file_that_unpacks_past_the_limit_is_refused_before_it_is_unpacked(kind, monkeypatch):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr(tables, "MAX_DOCUMENT", 4_000_000)
+    cells = {"one text": ["a" * 5_000_000], "many numbers": [[0] * 600_000], "a repeated text": [["a" * 999] * 5000]}
+    if kind in cells:
+        parquet.write_table(
+            arrow.table({"text": cells[kind] + [None] * 9 * (kind == "one text")}), "a.parquet", compression="zstd"
+        )
+    else:
+        column = arrow.DictionaryArray.from_arrays([0] * 500, ["a" * 2_000_000])
+        parquet.write_table(arrow.table({"text": column}), "a.parquet", compression="zstd", store_schema=False)
+    assert Path("a.parquet").stat().st_size < 5000
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"^a\.parquet:1: .*1,000,000 characters"):
+        read_records("a.parquet")
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 9_000_000

@@ -93,3 +93,15 @@ def test_byte_lengths_add_up_to_the_text_and_batches_equal_single_calls(tokenize
     assert lengths[tokenizer.eos_token] == 0
     assert tokenizer.encode_batch([f"a {text}", ""]) == [ids, []]
     assert tokenizer.decode_batch([[*ids, tokenizer.eos_token, -1, 2**40], []]) == [f"a {text}", ""]
+
+
+@pytest.mark.parametrize("style", ["gpt2", "llama"])
+@pytest.mark.parametrize("word", ["Zürich", "naïve café", "語", "Ā"])
+def test_an_added_token_decodes_to_its_text(tokenizer_file, style, word):
+    library = pytest.importorskip("tokenizers").Tokenizer.from_file(str(path := tokenizer_file(style)))
+    library.add_tokens([word + "s"])
+    library.save(str(path))
+    tokenizer, text = load_tokenizer(path), f"in {word}s, é"
+    ids = tokenizer.encode(text)
+    assert tokenizer.vocab_size - 1 in ids and tokenizer.byte_lengths()[-1] == len(word.encode()) + 1
+    assert tokenizer.decode(ids) == "".join(tokenizer.stream(ids)) == tokenizer.decode_batch([ids])[0] == text

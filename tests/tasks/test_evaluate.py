@@ -8,9 +8,12 @@ import torch
 from support import small_palm
 
 from palm_flash.cli import main
-from palm_flash.data.questions import Question
+from palm_flash.data.corpus import Split
+from palm_flash.data.files import find_files
+from palm_flash.data.questions import Question, parse_columns, read_questions
 from palm_flash.data.tokenizer import ByteTokenizer
 from palm_flash.tasks.evaluate import answer
+from palm_flash.tasks.pretrain.batches import bits_per_byte
 from palm_flash.tasks.shared.accuracy import wilson_interval
 
 BYTES = ByteTokenizer()
@@ -151,3 +154,60 @@ def test_documents_pay_for_their_end_tokens_and_count_only_their_text(palm, eval
 def test_the_interval_is_wilsons():
     assert wilson_interval(81 / 263, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
     assert wilson_interval(0, 20) == pytest.approx([0, 0.1611], abs=1e-4)
+
+
+def questions_of(*rows, columns=()):
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return read_questions(find_files("a.jsonl"), parse_columns(columns))
+
+
+@pytest.mark.parametrize("name", ["passage", "context", "article", "input"])
+def test_text_beside_a_question_goes_before_it(palm, name):
+    row = {name: "Ann has a red hat.", "question": "Its colour?", "options": ["red", "blue"], "answer": 0}
+    assert questions_of(row)[0].context == "Ann has a red hat.\nIts colour?"
+    assert questions_of(row, columns=(f"unused={name}",))[0].context == "Its colour?"
+    assert questions_of(row | {"question": "Ann has a red hat. So?"})[0].context == "Ann has a red hat. So?"
+    with pytest.raises(ValueError, match=f":1: '{name}' is not a text.*unused={name}"):
+        questions_of(row | {name: [["Title", ["One."]]]})
+
+
+def test_long_text_that_is_left_out_earns_a_warning_with_the_flag_that_reads_it(palm, capsys):
+    row = {"support": "word " * 30, "question": "Q", "options": ["a", "b"], "answer": None, "label": "B"}
+    assert [question.gold for question in questions_of(row, row)] == [1, 1]
+    assert capsys.readouterr().err.count("passage=support") == 1
+    assert questions_of(row, columns=("passage=support",))[0].context == "word " * 30 + "\nQ"
+    assert capsys.readouterr().err == ""
+
+
+def test_a_choice_of_contexts_scores_the_continuation_that_they_share(palm, evaluate):
+    rows = [{"context_options": texts(2, n), "continuation": "full."} for n in range(20)]
+    scores = [[logprob(palm, context, " full.") for context in row["context_options"]] for row in rows]
+    rows = [row | {"gold": own.index(max(own))} for row, own in zip(rows, scores)]
+    assert {row["gold"] for row in rows} == {0, 1} and evaluate(rows)["accuracy"] == 1
+
+
+def test_a_delimiter_scores_as_the_same_words_at_the_end_of_each_query(evaluate):
+    rows = [{"query": query, "choices": texts(4, n), "gold": n % 4} for n, query in enumerate(texts(60, 99))]
+    longer = [row | {"query": row["query"] + "\nAnswer:"} for row in rows]
+    assert evaluate(rows, "--delimiter", r"\nAnswer: ") == evaluate(longer)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 3), (7, 3), (8, 1), (9, 3), (40, 1), (41, 3), (44, 4), (45, 8)])
+def test_a_stride_scores_each_token_once_after_the_earlier_tokens_of_its_window(palm, device, size, stride):
+    tokens, nats = torch.tensor([255, *random.Random(0).choices(range(255), k=size)]), 0
+    for place in range(size):
+        start = next(start for start in range(0, size, stride) if start + 8 > place)
+        assert place - start >= min(8 - stride, place)
+        nats -= palm(tokens[None, start : place + 1])[0, -1].log_softmax(-1)[tokens[place + 1]].item()
+    bits = bits_per_byte(palm.to(device), Split(tokens[1:].numpy(), size), 8, 3, 255, stride=stride)
+    assert bits == pytest.approx(nats / math.log(2) / size, 1e-4)
+
+
+def test_the_stride_flag(palm, evaluate):
+    text, flags = "".join(texts(9, 0)), ("--seq-len", "8")
+    expected = bits_per_byte(palm, Split(torch.tensor(list(text.encode())).numpy(), len(text)), 8, 1, 255, stride=2)
+    assert evaluate(text, *flags, "--stride", "2", name="a.txt")["bpb"] == pytest.approx(expected, 1e-5)
+    assert evaluate(text, *flags, name="a.txt")["bpb"] != pytest.approx(expected, 1e-5)
+    for stride in ("0", "9"):
+        with pytest.raises(SystemExit, match="stride"):
+            evaluate(text, *flags, "--stride", stride, name="a.txt")

@@ -208,8 +208,9 @@ class _Reader:
                 f"{found['input']!r} is not a text or a list of texts; write it as one, "
                 f"or leave it out with --columns {flag('unused', found['input'])}"
             )
-        for name in [name for name in columns if field_name(name) in BESIDE and field_name(name) not in self.chosen]:
-            if self._join_to_question(fields, name, columns[name], found):
+        beside = [name for name in columns if field_name(name) in BESIDE and field_name(name) not in self.chosen]
+        for name in sorted(beside, key=lambda name: BESIDE.index(field_name(name))):
+            if self._join_to_question(fields, name, cells.unpacked(columns[name])):
                 self.used[name] = "input"
                 del columns[name]
         if type(fields.get("response")) in (int, float) and field_name(found["response"]) in ANSWERS:
@@ -233,7 +234,7 @@ class _Reader:
                 )
         return record
 
-    def _join_to_question(self, fields: dict[str, Any], name: str, value: Any, found: dict[str, str]) -> bool:
+    def _join_to_question(self, fields: dict[str, Any], name: str, value: Any) -> bool:
         """Make a passage or a list of choices part of the question beside it, unless the question already holds it."""
         asked = [fields[field] for field in ASKING if field in fields]
         if not (isinstance(value, str) or cells.is_texts(value)) or not asked:

@@ -45,7 +45,7 @@ ABOUT |= {"token", "score", "rating", "time", "date", "format", "hash", "url", "
 
 def lacks(text: str, value: Any) -> bool:
     """Whether `value` holds some text that `text` does not."""
-    return any(part.strip() not in text for part in cells.texts(value))
+    return any(part.strip() not in text for part in cells.texts(cells.unpacked(value)))
 
 
 def is_long(value: Any) -> bool:
@@ -82,7 +82,8 @@ def check_columns(record: Record, columns: dict[str, Any], found: Mapping[str, s
         if not (lost := [name for name in dict.fromkeys(names) if lacks(kept, columns[name])]):
             continue
         advice = "write it into the record as text"
-        if len(lost) == 1 and _fits(field, columns[lost[0]]):
+        is_transcript = field == "input" and record.is_chat  # naming an input would make one message of it
+        if len(lost) == 1 and _fits(field, columns[lost[0]]) and not is_transcript:
             flags = [flag(field, lost[0])]
             if "text" in found:
                 flags.append(flag("response" if field == "prompt" else "prompt", found["text"]))

@@ -69,6 +69,8 @@ def _record(where: str, fields: dict[str, Any]) -> Record:
     elif "messages" in fields:
         prompt, response = _last_reply(_turns(fields["messages"]))
     elif "prompt" in fields:
+        if "text" in fields or fields.get("rating", "") != "":
+            raise ValueError("there is a 'prompt' but no 'response'; name the reply so")
         prompt = fields["prompt"]
         prompt = "".join(_turns(prompt)) + ASSISTANT if isinstance(prompt, list) else cells.text(prompt)
     else:
