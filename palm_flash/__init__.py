@@ -6,11 +6,13 @@ from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.config import PRESETS, PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
+from palm_flash.runtime.modules import LatestValue
 from palm_flash.tasks.rl.trainer import RLHFTrainer
 
 __version__ = "0.1.0"
 __all__ = [
     "PRESETS",
+    "LatestValue",
     "PaLM",
     "PaLMConfig",
     "ParallelBlock",

@@ -1,11 +1,18 @@
-"""The manual's examples run in order, page by page. Only their corpus, run lengths and sizes are cut down."""
+"""The manual's examples run in order, page by page. Only their data, run lengths and sizes are cut down.
 
+Some commands are only checked for their flags: those that need a download or several processes, the recipes behind
+measured figures, which write to out/, and those in a block of plain text.
+"""
+
+import bz2
+import gzip
 import io
 import json
 import re
 import runpy
 import shlex
 import shutil
+import socket
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,12 +23,14 @@ from support import ROOT
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
+from palm_flash.cli.arguments import from_args
 from palm_flash.runs.monitor import Monitor
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_RUN = ("data", "evaluation", "scaling", "benchmarks")  # these need large files, several processes or a GPU
+NEEDS_MORE = re.compile(r"^torchrun |enwik8|hf://|HuggingFaceTB/|openai-community/|runs/ten/|\bout/")
 SMALLER = {
     "num_episodes=100": "num_episodes=1",
+    "--vocab-size 8192": "--vocab-size 300",
     "--steps 40 --stop-after 20": "--steps 2 --stop-after 1",
     "num_tokens=20000, dim=512, depth=12": "num_tokens=99, dim=32, depth=1",
 }
@@ -30,12 +39,29 @@ ROLLOUTS = ["--batch-size", "8", "--minibatches", "1", "--max-new-tokens", "4", 
 TINY = ["--preset", "tiny", "--sample-tokens", "0", *SHORT]
 
 
-def users_files(folder):
+def write_stand_in(path):
+    """A few kilobytes in place of a data set, in the shape that its name suggests."""
+    text = "\f".join(f"{n}. {(ROOT / 'LICENSE').read_text()}" for n in range(8))
+    if "blimp" in path.name:
+        rows = [{"sentence_good": f"{n} cats sit.", "sentence_bad": f"{n} cats sits.", "UID": "a"} for n in range(8)]
+    elif "arc" in path.name:
+        rows = [{"question": f"{n} and 1?", "choices": [str(n), str(n + 1)], "answer": 1} for n in range(8)]
+    else:
+        rows = [{"text": part} for part in text.split("\f")]
+    text = "".join(json.dumps(row) + "\n" for row in rows) if ".jsonl" in path.suffixes else text
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes({".bz2": bz2.compress, ".gz": gzip.compress}.get(path.suffix, bytes)(text.encode()))
+
+
+def users_files(folder, text):
     """The files that the pages speak of as the reader's own."""
-    peer = pytest.importorskip("palm_rlhf_pytorch")
-    shape = {"num_tokens": 99, "dim": 32, "depth": 1}
-    torch.save(peer.PaLM(**shape).state_dict(), "palm.pt")
-    torch.save(peer.RewardModel(peer.PaLM(**shape, causal=False)).state_dict(), "reward_model.pt")
+    if "palm.pt" in text:
+        peer = pytest.importorskip("palm_rlhf_pytorch")
+        shape = {"num_tokens": 99, "dim": 32, "depth": 1}
+        torch.save(peer.PaLM(**shape).state_dict(), "palm.pt")
+        torch.save(peer.RewardModel(peer.PaLM(**shape, causal=False)).state_dict(), "reward_model.pt")
+    for name in set(re.findall(r"\bDATA/[\w./-]*[\w/]", text)):
+        write_stand_in(Path(name, "text.txt") if name.endswith("/") else Path(name))
     shutil.copytree(ROOT / "examples", "examples")
     for name, source in {"ratings.csv": "ratings.csv", "new.csv": "ratings.csv", "prompts.txt": "prompts.txt"}.items():
         shutil.copy(ROOT / "examples" / source, name)
@@ -44,12 +70,18 @@ def users_files(folder):
     (folder / "answers.jsonl").write_text("\n".join(answers))
 
 
+def our_command(line):
+    """The arguments of the line's `palm-flash` command, if it has one."""
+    command = re.search(r"(?:^|&& |\| )(?:palm-flash |(?:python|torchrun) .*?(?:(train)\.py|-m palm_flash ))(.*)", line)
+    return command and ["pretrain"] * bool(command[1]) + shlex.split(re.split(r" [<>|] ", command[2])[0], comments=True)
+
+
 def run_command(line):
-    """Run a line if it is one of ours, and say whether it was. Those for a benchmark's data are its own commands."""
-    words = shlex.split(line.split("&&")[-1].split(" > ")[0], comments=True)
-    args = ["pretrain", *words[2:]] if words[:2] == ["python", "train.py"] else words[1:]
-    if (words[:1] != ["palm-flash"] and words[:2] != ["python", "train.py"]) or re.search(r"\bout/|DATA/|enwik8", line):
+    """Run a line if it is one of ours, and say whether it was."""
+    if not (args := our_command(line)) or NEEDS_MORE.search(line):
         return False
+    for length in {"--epochs", "--seconds", "--tokens"} & set(args):  # SHORT gives the length
+        del args[args.index(length) : args.index(length) + 2]
     if args[0] == "pretrain":
         args += [] if "--resume" in args or "--stop-after" in args else SHORT if "--model" in args else TINY
     elif args[0] in ("sft", "reward", "dpo", "ppo", "grpo"):
@@ -78,14 +110,16 @@ def supply_runs(code, earlier_runs):
             shutil.copytree(earlier_runs / ("reward" if "reward" in run else "base"), run)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p.stem not in NOT_RUN], ids=lambda p: p.stem)
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.stem)
 def test_a_pages_examples_run(page, earlier_runs, tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
+    if any("transformers" in code for _, code in examples(page)):
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("an example touched the network"))
     monkeypatch.setattr(Monitor, "draw_curves", lambda self: None)
     monkeypatch.setattr("palm_flash.data.corpus.builtin_file", lambda: ROOT / "LICENSE")
-    users_files(tmp_path)
+    users_files(tmp_path, page.read_text())
     scope, ran = {}, 0
     for language, code in examples(page):
         for large, small in SMALLER.items():
@@ -99,7 +133,29 @@ def test_a_pages_examples_run(page, earlier_runs, tmp_path, monkeypatch):
             if language == "python":
                 exec(compile(piece, page.name, "exec"), scope)
             ran += language == "python" or run_command(piece)
-    assert ran >= 2
+    assert ran
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_commands_have_real_flags_and_its_scripts_exist(page, tmp_path, monkeypatch):
+    def stop_once_parsed(*args, **options):
+        from_args(*args, **options)
+        raise Parsed
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("palm_flash.cli.flags.from_args", stop_once_parsed)
+    monkeypatch.setattr("palm_flash.cli.pretrain.continuing", lambda config, source: config)
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        assert all((ROOT / script).exists() for script in re.findall(r"\b(?:examples|benchmarks)/\w+\.py", code))
+        for line in code.replace("\\\n", "").splitlines():
+            is_run = language in ("python", "bash", "sh") and not NEEDS_MORE.search(line)
+            if not is_run and (args := our_command(line)):
+                with pytest.raises(Parsed):
+                    main(args)
 
 
 def test_the_example_loop_learns(monkeypatch, capsys):

@@ -10,23 +10,26 @@ from typing import Any
 # A module that is gone -> the modules that now hold its names. A package comes before its modules.
 MODULES = {
     "cli.use": "cli.generate cli.evaluate cli.doctor cli.model_flags",
+    **{f"data.{name}": f"data.corpus.{name}" for name in ("documents", "enwik8", "sources")},
     "fast.decoding": "fast.decode.serve",
-    "generation.graph": "_released.graph",
+    "generation.graph": "_released.graph fast.decode.decoder fast.decode.serve",
     "generation.mixin": "runtime.modules",
     "kernels": "fast.kernels",
     **{f"kernels.{name}": f"fast.kernels.{name}" for name in ("norm", "rotary")},
     **{f"kernels.{name}": f"fast.decode.kernels.{name}" for name in ("decode", "gemv", "sample")},
     **{f"kernels.{name}": f"fast.train.kernels.{name}" for name in ("fp8", "softmax", "swiglu")},
     "layers.fp8": "fast.train.fp8",
-    "layers.fused": "_released.fused",
+    "layers.fused": "_released.fused fast.train.block fast.chooser",
     "layers.inputs": "runtime.inputs",
     "layers.matvec": "fast.decode.cpu",
     "layers.quantized": "runtime.quantized",
     "layers.scopes": "layers.lora",
     "tasks.rlhf": "tasks.rl.trainer",
-    **{f"tasks.{name}": f"tasks.pretrain.{name}" for name in ("recipes", "windows")},
+    "tasks.examples": "data.examples data.order tasks.shared.batches",
+    "tasks.recipes": "tasks.pretrain.recipes",
+    "tasks.windows": "tasks.pretrain.batches",
     **{f"tasks.{name}": f"tasks.rl.{name}" for name in ("grpo", "ppo", "rollout", "scoring")},
-    **{f"tasks.{name}": f"tasks.shared.{name}" for name in ("accuracy", "examples", "loading", "policy")},
+    **{f"tasks.{name}": f"tasks.shared.{name}" for name in ("accuracy", "loading", "policy")},
     **{f"tasks.{name}": f"tasks.shared.{name}" for name in ("supervised", "tuning")},
     "training.context": "distributed.context_parallel",
     "training.draws": "distributed.deferred_init",
@@ -41,13 +44,12 @@ NAMES = {
     "fast.kernels:obstacle": "fast.kernels:unavailable",
     "generation.mixin:Generating": "palm:PaLM",
     "layers.cache:KVCache.behind": "layers.cache:KVCache.with_history",
-    **{
-        f"layers.loss:{name}": f"fast.train.loss:{name}"
-        for name in ("token_logprobs", "summed_cross_entropy", "softmax_rows")
-    },
+    "layers.loss:softmax_rows": "fast.train.loss:softmax_rows",
+    "layers.loss:summed_cross_entropy": "fast.train.loss:summed_cross_entropy",
+    "layers.loss:token_logprobs": "fast.train.loss:token_logprobs",
     "layers.norm:compute_dtype": "runtime.dtypes:compute_dtype",
     "layers.scopes:Scoped": "palm:PaLM",
-    "tasks.examples:pad": "tasks.shared.batches:pad",
+    "tasks.windows:Windows": "tasks.pretrain.batches:SequenceSampler",
     "training.context:Context": "distributed.context_parallel:ContextParallel",
     "training.draws:Draws": "distributed.deferred_init:DeferredInit",
     "training.parallel:Alone": "training.parallel:SingleProcess",
@@ -58,6 +60,8 @@ def _stand_in(old: str, homes: list[str]) -> ModuleType:
     """A module that imports `homes` only when it is asked for a name, since the kernels need Triton."""
 
     def find(name: str) -> Any:
+        if name == "__all__":
+            return [each for home in homes for each in dir(importlib.import_module(home)) if not each.startswith("_")]
         for home in () if name.startswith("__") else homes:  # tools ask every module for names such as __file__
             with suppress(ImportError, AttributeError):
                 return getattr(importlib.import_module(home), name)

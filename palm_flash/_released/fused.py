@@ -1,15 +1,12 @@
-"""`palm_flash.layers.fused`, which is now `fast.train.block`, with its decisions in `fast.chooser`."""
+"""What `palm_flash.layers.fused` had, and `fast.train.block` has no use for."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 from palm_flash.fast import edits
-from palm_flash.fast.chooser import MIN_TOKENS
-from palm_flash.fast.train.block import block, covers, takes
+from palm_flash.fast.train.block import covers, takes
 from palm_flash.layers.norm import LayerNorm
-
-__all__ = ["MIN_TOKENS", "applies", "block", "covers", "embed", "is_plain", "norm"]
 
 
 def is_plain(module: Any) -> bool:

@@ -1,22 +1,9 @@
-"""`palm_flash.generation.graph`, which is now `fast.decode`."""
+"""What `palm_flash.generation.graph` had, and `fast.decode` has no use for."""
 
 from typing import Any
 
 from palm_flash.fast import chooser
-from palm_flash.fast.decode.decoder import SLICES, Decoder, Layer, Weights
-from palm_flash.fast.decode.serve import MAX_DECODERS, MAX_MEMORY_SHARE, Decoders, graph_decode, release
 
-__all__ = [
-    "MAX_DECODERS",
-    "MAX_MEMORY_SHARE",
-    "SLICES",
-    "Decoder",
-    "Decoders",
-    "Layer",
-    "Weights",
-    "graph_decode",
-    "release",
-]
 MIN_NEW_TOKENS = 1
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, get_origin
 import torch
 
 from palm_flash.cli.arguments import Flag, Values, build, flags_of, from_args, from_file
+from palm_flash.data.terminal import warn
 from palm_flash.distributed import world
 from palm_flash.extras import MissingExtra
 from palm_flash.runs import numbered
@@ -179,6 +180,5 @@ def _stored(flags: dict[str, Flag], settings: dict[str, Any]) -> Values:
 def _warn_of_overlap(config: Any) -> None:
     data, valid = getattr(config, "data", None) or getattr(config, "prompts", None), getattr(config, "valid", None)
     are_files = all(isinstance(path, str) and os.path.isfile(path) for path in (data, valid))
-    if are_files and filecmp.cmp(str(data), str(valid), shallow=False) and world.rank() == 0:
-        cause = f"--valid {valid} is the training file, or a copy of it, so nothing is held out"
-        print(f"warning: {cause}; give another file, or leave out --valid", file=sys.stderr)
+    if are_files and filecmp.cmp(str(data), str(valid), shallow=False):
+        warn(f"--valid {valid} is the training file, or a copy of it, so nothing is held out; give another file")

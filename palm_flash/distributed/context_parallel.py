@@ -13,7 +13,6 @@ from torch import Tensor
 from palm_flash import fast
 from palm_flash.attention.layouts import length_multiple, shard_sequence
 from palm_flash.distributed import world
-from palm_flash.fast import stock
 from palm_flash.palm import PaLM
 
 
@@ -30,12 +29,10 @@ class ContextParallel:
 
     def hidden_states(self, palm: PaLM, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """This process's part of the hidden states and targets of whole rows (B, T). Padding has the target -1."""
-        if stock.wraps_forward(palm):
-            raise ValueError("context_parallel would pass over this model's own forward or its hooks; leave it at 1")
         padding = 0, -tokens.shape[1] % length_multiple("zigzag", self.ranks)  # on the right, where nothing reads it
         tokens = shard_sequence(F.pad(tokens, padding), 1, group=self.group)
         targets = shard_sequence(F.pad(targets, padding, value=-1), 1, group=self.group)
-        return palm.hidden_states(tokens, ring=self.group), targets
+        return palm.outputs().hidden_states(tokens, ring=self.group), targets
 
     def summed_loss(self, palm: PaLM, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """This process's part of `palm.summed_loss(tokens)`."""

@@ -71,8 +71,8 @@ def gather(work: Callable[[], Item]) -> list[Item]:
     outcomes: list[Any] = [None] * size()
     try:
         outcome: Any = work()
-    except (ValueError, OSError) as error:
-        outcome = error
+    except (ValueError, OSError) as error:  # a subclass with its own constructor may not survive pickling
+        outcome = error if type(error).__module__ == "builtins" else ValueError(str(error))
     dist.all_gather_object(outcomes, outcome)
     for outcome in outcomes:
         if isinstance(outcome, Exception):

@@ -19,18 +19,10 @@ from torch import Tensor
 
 from palm_flash.checkpoint.atomic import current, replacing
 from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
+from palm_flash.data.terminal import warn
 from palm_flash.distributed import shards, world
-from palm_flash.runs.ownership import (
-    CLAIM,
-    STATE_SLICE,
-    Ledger,
-    check_free,
-    check_open,
-    has_checkpoint,
-    held,
-    this_process,
-    warn,
-)
+from palm_flash.runs.numbered import CLAIM
+from palm_flash.runs.ownership import STATE_SLICE, Ledger, check_free, check_open, has_checkpoint, held, this_process
 from palm_flash.runs.settings import as_toml, changed, flatten, read_toml
 
 OWN_OPTIMIZER = "optimizer/"  # begins the names of a state that the user's own optimizer restores for itself
@@ -146,15 +138,14 @@ class RunFolder:
             if self.identity["code"].get(module, digest) != digest:
                 warn(f"the code in {module} has changed since {self.path} was saved; the run goes on with the new code")
         stored = self.stored_state()
-        shapes = {name: shards.joined_shape(pieces) for name, pieces in stored.items()}
         state = {name: tensor for name, tensor in state.items() if not name.startswith(OWN_OPTIMIZER)}
-        if any(name.startswith("weight/") for name in state.keys() ^ stored.keys()) or any(
-            shapes.get(name, tensor.shape) != tensor.shape for name, tensor in state.items()
-        ):
+        shared = state.keys() & stored.keys()
+        other_weights = any(name.startswith("weight/") for name in state.keys() ^ stored.keys())
+        if other_weights or any(shards.joined_shape(stored[name]) != state[name].shape for name in shared):
             raise ValueError(
                 f"the checkpoint in {self.path} is of another model or task, or lacks a file; choose another --out"
             )
-        for name in state.keys() & stored.keys():
+        for name in shared:
             shards.fill(state[name], stored[name])
         if fresh := sorted({name.partition("/")[2] or name for name in state.keys() - stored.keys()}):
             # An earlier release sorted the weights of a user's own blocks between Muon and AdamW in another way.

@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from palm_flash.data.terminal import printable
 from palm_flash.distributed import world
 from palm_flash.extras import require
 from palm_flash.runs.folder import RunFolder
@@ -126,7 +127,7 @@ class Monitor:
 
     def say(self, text: str) -> None:
         if self.speaks:  # a sample can hold any byte, and control codes would act on the terminal
-            tqdm.write("".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text), file=sys.stderr)
+            tqdm.write(printable(text), file=sys.stderr)
 
     def close(self) -> None:
         self.bar.close()

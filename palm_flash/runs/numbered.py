@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from palm_flash.runs.ownership import CLAIM, this_process
+from palm_flash.runs.ownership import this_process
 
 RUNS = Path("runs")
+CLAIM = ".palm-flash.claim-"  # with the name of the process that made the folder
 
 
 def claim(command: str) -> str:

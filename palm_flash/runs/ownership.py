@@ -23,20 +23,14 @@ from filelock import FileLock, Timeout
 
 from palm_flash.checkpoint.atomic import WRITING, WRITTEN, current, replacing
 from palm_flash.checkpoint.folder import read_json
-from palm_flash.distributed import world
 
-LEDGER, LOCK, CLAIM = ".palm-flash.json", ".palm-flash.lock", ".palm-flash.claim-"
+LEDGER, LOCK = ".palm-flash.json", ".palm-flash.lock"
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 STATE_SLICE = re.compile(r"state-\d{5}-of-\d{5}\.safetensors")
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # Runs of format version 1 have no ledger. Their files are known by what they hold.
 RELEASED_FILES = {"summary.json": b'"data_sha256"', "curves.png": b"Matplotlib", "samples.jsonl": b'"before"'}
-
-
-def warn(text: str) -> None:
-    if world.rank() == 0:
-        print(f"warning: {text}", file=sys.stderr)
 
 
 def this_process() -> str:
@@ -73,7 +67,7 @@ def check_free(folder: str | Path | None, restart: bool = False) -> None:
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
     """Hold the run against other processes. The lock is the operating system's, so a kill releases it."""
-    lock = FileLock(folder / LOCK)
+    lock = FileLock(folder / LOCK, fallback_to_soft=False)  # a lock that outlived a kill would stop every resume
     try:
         lock.acquire(timeout=0.5)  # long enough for another process that only looks
     except Timeout:

@@ -44,6 +44,8 @@ def changed(old: dict[str, Any], new: dict[str, Any]) -> str | None:
         for settings in (old, new)
     )
     old = DEFAULTS | old
+    if "mix" not in old:  # an earlier release, which read some files raw without being asked
+        old.pop("raw", None)
     names = (name for name in sorted(old.keys() & new.keys() - FREE_SETTINGS) if old[name] != new[name])
     return next((f"{name}={old[name]}, not {new[name]}" for name in names), None)
 

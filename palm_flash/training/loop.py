@@ -12,9 +12,9 @@ import torch
 
 from palm_flash.distributed import shards, world
 from palm_flash.extras import require
-from palm_flash.generation.mixin import evaluating
 from palm_flash.runs.folder import RunFolder
 from palm_flash.runs.monitor import Monitor
+from palm_flash.runtime.modules import evaluating
 from palm_flash.training import precision, report, user_code
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig

@@ -85,7 +85,7 @@ def attention_backend(model: nn.Module, dtype: torch.dtype, length: int = 0) -> 
 
 
 def paths(model: nn.Module, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    """The code that the blocks and the loss of the PaLM inside `model` train on: a twin, or its own and why."""
+    """The code that the blocks and the loss of the PaLM inside `model` train on: fused kernels, or its own and why."""
     return fast.describe(next(module for module in model.modules() if isinstance(module, PaLM)), device, dtype)
 
 
@@ -93,8 +93,8 @@ def diagnosis(device: torch.device, head_size: int, palm: PaLM | None = None) ->
     """The lines of `palm-flash doctor`. Kernels are really built and tried, on `palm` if there is one."""
     for name, version in versions(device).items():
         yield f"{name:12}{version}"
-    obstacle = kernels.obstacle(device)
-    yield f"\nTriton kernels for blocks, loss and decoding: {'on' if obstacle is None else 'off, since ' + obstacle}"
+    reason = kernels.unavailable(device)
+    yield f"\nTriton kernels for blocks, loss and decoding: {'on' if reason is None else 'off, since ' + reason}"
     if palm is not None:
         dtype, shape = precision.pick_dtype("auto", device), f"width {palm.config.dim}, depth {palm.config.depth}"
         yield f"\n{palm.architecture() or 'PaLM'} ({shape}) in {str(dtype).removeprefix('torch.')}"

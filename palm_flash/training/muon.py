@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from palm_flash.distributed import shards, world
-from palm_flash.fast import kernels, orthogonal
-from palm_flash.fast.streams import Branch
+from palm_flash.fast import kernels
+from palm_flash.fast.graphs import Branch
+from palm_flash.fast.train import orthogonal
 from palm_flash.layers.config import PaLMConfig
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from palm_flash.distributed import shards, world
-from palm_flash.fast.streams import Branch
+from palm_flash.fast.graphs import Branch
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.training.config import TrainConfig

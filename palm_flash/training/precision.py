@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from palm_flash.extras import require
 from palm_flash.fast import kernels
-from palm_flash.fast.fp8 import Fp8Linear
+from palm_flash.fast.train.fp8 import Fp8Linear
 from palm_flash.layers.block import ParallelBlock
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-TORCHAO = ">=0.17,<0.19"  # `fast.fp8` calls a private function of torchao, which these releases are known to have
+TORCHAO = ">=0.17,<0.19"  # `fast.train.fp8` calls a private function of torchao, which these releases are known to have
 # Dense 16-bit TFLOP/s with fp32 sums, from the makers' data sheets. The whole name counts: a laptop's chip or a
 # slice of a GPU has a longer one and another speed.
 PEAK_TFLOPS = {
@@ -96,7 +96,7 @@ def convert_to_fp8(model: nn.Module, device: torch.device | None = None) -> None
         trains_in_fp8 = known  # lets the fused block stand in
 
         def forward(self, x: Tensor) -> Tensor:
-            return self.product(x)  # a decorated `forward` would look like the user's own to `fast.stock`
+            return self.product(x)  # a decorated `forward` would look like the user's own to `fast.edits`
 
         @torch.compiler.disable  # compiled casts are slower, and open to the fault that `kernels.fp8` avoids
         def product(self, x: Tensor) -> Tensor:

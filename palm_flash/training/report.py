@@ -36,7 +36,7 @@ def plan(task: Task, config: TrainConfig) -> dict[str, Any]:
             "tokens": steps and round(steps * size.step_tokens),
             "passes": steps and steps / size.steps_per_pass,
         }
-    return figures
+    return figures | task.plan(steps)
 
 
 def dry_run(task: Task, config: TrainConfig) -> tuple[dict[str, Any], str]:

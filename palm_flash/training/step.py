@@ -13,7 +13,7 @@ from torch import Tensor
 from palm_flash.checkpoint.swapped import described, quantized_layers
 from palm_flash.distributed import world
 from palm_flash.fast import graphs, kernels
-from palm_flash.fast.update import updating
+from palm_flash.fast.train.update import updating
 from palm_flash.palm import PaLM
 from palm_flash.training import precision
 from palm_flash.training.config import TrainConfig
@@ -33,7 +33,7 @@ class Stepper:
             way, fix = ("fp8 training", "leave out --fp8") if config.fp8 else ("FSDP2", "use --parallel ddp")
             raise ValueError(f"{described(*frozen)}, and {way} takes no quantized layer; {fix}")
         self.dtype = precision.pick_dtype(config.precision, self.device)
-        can_compile = config.compile != "off" and kernels.obstacle(self.device) is None
+        can_compile = config.compile != "off" and kernels.unavailable(self.device) is None
         for weight in task.model.parameters():
             if weight.requires_grad:
                 weight.data, weight.grad = weight.data.float(), None  # 16 bits would round small updates away
@@ -48,8 +48,8 @@ class Stepper:
         with graphs.recording_stream() if self.uses_graphs else nullcontext():  # DDP keeps to the stream it began on
             self.parallel = parallelize(task, config, self.device, self.dtype)
         self.optimizer = Optimizer(task.model, config, self.dtype, can_compile, self.uses_graphs, task.fixed_shapes)
-        models = list(dict.fromkeys(model for model in (task.model, task.reference) if model is not None))
-        self.graphs = graphs.Graphs(models, MAX_GRAPHS, self.parallel.eager_updates)
+        self.models = list(dict.fromkeys(model for model in (task.model, task.reference) if model is not None))
+        self.graphs = graphs.Graphs(self.models, MAX_GRAPHS, self.parallel.eager_updates)
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))
         self.setup_seconds = 0.0  # spent in steps that compiled or captured, which training time leaves out
 
@@ -57,7 +57,7 @@ class Stepper:
         """How an update is launched, and why."""
         if not self.uses_graphs:
             return "eager"
-        return f"eager ({self.graphs.obstacle})" if self.graphs.obstacle else "CUDA graph"
+        return f"eager ({self.graphs.fallback})" if self.graphs.fallback else "CUDA graph"
 
     def autocast(self) -> torch.autocast:
         return precision.autocast(self.device, self.dtype)
@@ -103,7 +103,7 @@ class Stepper:
 
     def _update(self, batches: list[Batch]) -> None:
         terms = torch.zeros((), device=self.device)
-        with updating(self.compiles, self.optimizer.casts, self.uses_graphs):
+        with updating(self.models, self.compiles, self.optimizer.casts, self.uses_graphs):
             for number, batch in enumerate(batches, start=1):
                 with self.autocast():
                     loss = self.parallel.train(partial(self._loss, batch), last=number == len(batches))

@@ -85,6 +85,10 @@ class Task(ABC):
         """Ranks evaluations: the model with the highest is the one that is saved. None saves the latest."""
         return None if self.best_by is None else results[self.best_by]
 
+    def plan(self, steps: int | None) -> dict[str, Any]:
+        """More for the plan of a run of `steps`, which a timed run does not know."""
+        return {}
+
     def report(self) -> dict[str, Any]:
         """More for the log, about the latest steps."""
         return {}

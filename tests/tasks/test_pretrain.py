@@ -8,15 +8,15 @@ from support import ROOT, small_palm
 
 from palm_flash.data.corpus import Split
 from palm_flash.tasks.pretrain import pretraining_loop
+from palm_flash.tasks.pretrain.batches import SequenceSampler, bits_per_byte
 from palm_flash.tasks.pretrain.recipes import recipe
-from palm_flash.tasks.pretrain.windows import Windows, bits_per_byte
 
 
 @pytest.mark.parametrize("size", [11, 20, 21, 1000])
 @pytest.mark.parametrize("shuffled", [2**20, 14])
 def test_each_pass_takes_windows_that_do_not_overlap(device, size, shuffled, monkeypatch):
-    monkeypatch.setattr("palm_flash.tasks.pretrain.windows.MAX_SHUFFLED", shuffled)
-    windows = Windows(np.arange(size, dtype=np.uint16), 10, 0, device)
+    monkeypatch.setattr("palm_flash.tasks.pretrain.batches.MAX_SHUFFLED", shuffled)
+    windows = SequenceSampler(np.arange(size, dtype=np.uint16), 10, 0, device)
     first, second = windows.take(range(2 * windows.per_pass)).chunk(2)
     for one_pass in (first, second):
         assert (one_pass.diff() == 1).all()

@@ -129,9 +129,9 @@ def encode_slowly(folder):
 
     config, tokenizer = replace(recipe("tiny"), data="a.jsonl"), load_tokenizer("bpe")
     with mock.patch.object(corpus, "encode", slow), mock.patch.object(world, "gather", wraps=world.gather) as meetings:
-        tokens = start.shared_corpus(config, tokenizer).whole.tokens.tolist()
+        tokens = start.open_corpora(config, tokenizer)[1][0].whole.tokens.tolist()
     with pytest.raises(ValueError, match=r"bad\.jsonl:2"):
-        start.shared_corpus(replace(config, data="bad.jsonl"), tokenizer)
+        start.open_corpora(replace(config, data="bad.jsonl"), tokenizer)
     return len(encoded), tokens
 
 
@@ -158,3 +158,43 @@ def test_short_share_says_when_it_has_no_effect(capsys, share, length, warns):
 def test_the_sample_stays_within_the_trained_length(capsys, recwarn):
     main(["pretrain", *NEW, "--data", "b.txt", "--sample-tokens", "99", "--eval-every", "4", "--out", "run"])
     assert "sample" in capsys.readouterr().err and not [w for w in recwarn if "trained at" in str(w.message)]
+
+
+def test_a_mix_is_planned_scored_and_resumed_by_source(tmp_path, monkeypatch, capsys):
+    def printed(flags):
+        line = "pretrain --preset tiny --device cpu --dim 16 --depth 1 --seq-len 8 --batch-size 4 --sample-tokens 0"
+        main(f"{line} --steps 12 --warmup-steps 0 --lr 0.03 --data a.txt --data b.txt {flags}".split())
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("ab" * 500)
+    (tmp_path / "b.txt").write_text("xyz." * 1000)
+    assert printed("--dry-run")["unvalidated"] == ["a.txt"]
+    first, second = printed("--mix 3 1 --dry-run")["sources"]
+    assert first == {"data": "a.txt", "share": 0.75, "passes": pytest.approx(0.75 * 12 * 4 * 8 / 900)}
+    assert (second["data"], second["share"]) == ("b.txt", 0.25)
+
+    mostly_a, mostly_b = printed("--mix 3 1 --out a"), printed("--mix 1 20 --out b")
+    assert mostly_a["valid_bpb"] == pytest.approx(
+        0.75 * mostly_a["valid_bpb/a.txt"] + 0.25 * mostly_a["valid_bpb/b.txt"]
+    )
+    assert mostly_a["test_bpb/a.txt"] < mostly_b["test_bpb/a.txt"]
+    assert mostly_a["test_bpb/b.txt"] > mostly_b["test_bpb/b.txt"]
+    printed("--mix 3 1 --out parts --stop-after 5")
+    assert printed("--out parts --resume")["test_bpb"] == mostly_a["test_bpb"]
+
+
+def test_an_earlier_run_on_a_tables_bytes_goes_on_reading_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("id,text\n" + "".join(f"{n},row number {n}\n" for n in range(99)))
+    line = "pretrain --preset tiny --device cpu --dim 16 --seq-len 8 --sample-tokens 0 --steps 4 --data rows.csv --raw"
+    main([*line.split(), "--out", "whole"])
+    main([*line.split(), "--out", "old", "--stop-after", "2"])
+    progress = json.loads((file := tmp_path / "old/state/progress.json").read_text())
+    progress["config"]["reading"]["raw"] = False  # as the second release stored it, which had no mix either
+    del progress["config"]["mix"]
+    file.write_text(json.dumps(progress))
+    main(["pretrain", "--out", "old", "--resume", "--stop-after", "3"])
+    main(["pretrain", "--out", "old", "--resume"])
+    whole, *_, old = map(json.loads, capsys.readouterr().out.splitlines())
+    assert old["test_bpb"] == whole["test_bpb"]

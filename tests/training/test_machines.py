@@ -8,7 +8,7 @@ from support import ROOT, relative_error, small_palm
 
 from palm_flash import PRESETS
 from palm_flash.cli import main
-from palm_flash.fast import kernels, stock
+from palm_flash.fast import edits, kernels
 from palm_flash.training import machine, precision
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -48,7 +48,7 @@ def test_an_amd_gpu_is_not_judged_on_nvidias_scale(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Instinct MI250X")
     assert machine.versions(GPU)["device"] == "AMD Instinct MI250X"
-    assert "NVIDIA" in kernels.obstacle.__wrapped__(GPU)
+    assert "NVIDIA" in kernels.unavailable.__wrapped__(GPU)
     with pytest.raises(ValueError, match="fp8 needs"):
         precision.convert_to_fp8(small_palm(), GPU)
 
@@ -59,14 +59,14 @@ def test_an_unknown_torchao_runs_its_own_fp8_layer_and_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr("importlib.metadata.version", lambda name: "0.18.0")
     precision.convert_to_fp8(known := small_palm(), GPU)
-    assert stock.blocks_edit(known) is None
+    assert edits.blocks_edit(known) is None
 
     monkeypatch.setattr("importlib.metadata.version", lambda name: "0.19.0")
     palm, tokens = small_palm(), torch.randint(50, (2, 16))
     expected = palm(tokens)
     with pytest.warns(UserWarning, match=r"torchao 0\.19\.0.*pip install"):
         precision.convert_to_fp8(palm, GPU)
-    assert "stands in place of Linear" in stock.blocks_edit(palm)
+    assert "stands in place of Linear" in edits.blocks_edit(palm)
     with torch.no_grad():
         assert relative_error(palm(tokens), expected) < 1e-6
 
@@ -96,5 +96,5 @@ def test_a_compiler_without_python_h_means_no_kernels_and_says_why(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
     with pytest.warns(UserWarning, match="runs plain PyTorch") as caught:
-        assert "Python.h: No such file" in kernels.obstacle.__wrapped__(GPU)
+        assert "Python.h: No such file" in kernels.unavailable.__wrapped__(GPU)
     assert len(caught) == 1

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from palm_flash import PaLM
 from palm_flash.distributed import shards, world
 from palm_flash.distributed.context_parallel import ContextParallel
-from palm_flash.fast import chooser, stock
+from palm_flash.fast import chooser, edits
 from palm_flash.runs import folder as run_folder
 from palm_flash.runs.monitor import Monitor
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
@@ -173,9 +173,9 @@ def blocks_seen(configs):
     seen = []
 
     def note(block, x, rotary, attention, adapter):
-        seen.append((stock.weights_edit(block, block.config) is None, block.proj_in.weight.dtype, rotary.dtype))
+        seen.append((edits.weights_edit(block, block.config) is None, block.proj_in.weight.dtype, rotary.dtype))
 
-    with mock.patch.multiple(chooser, _fits=note, blocks_obstacle=lambda *_: None):
+    with mock.patch.multiple(chooser, _fits=note, blocks_fallback=lambda *_: None):
         train_all(configs)
     return set(seen)
 

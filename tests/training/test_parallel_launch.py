@@ -14,7 +14,7 @@ from support import ROOT, needs_fsdp, relative_error
 from palm_flash import PaLM
 from palm_flash.cli import main
 from palm_flash.distributed import shards, world
-from palm_flash.fast import block as fused
+from palm_flash.fast.train import block as fused
 from palm_flash.runs.folder import stored_progress
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 

@@ -6,7 +6,9 @@ from dataclasses import MISSING, dataclass, fields, replace
 import torch
 
 from palm_flash.data.corpus import Corpus
-from palm_flash.data.documents import Reading, warn
+from palm_flash.data.corpus.documents import Reading
+from palm_flash.data.order import Mix
+from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig, check_range
@@ -44,11 +46,15 @@ class PretrainConfig:
     start_from: str | None = None
     """Go on from this run folder, model folder or Hub id, with its shape and tokenizer."""
     reading: Reading = Reading()  # noqa: RUF009 - it is frozen
+    mix: tuple[float, ...] = ()
+    """A weight for each argument of --data: its share of a batch's rows. Each is then split and scored by itself."""
 
     def __post_init__(self) -> None:
         check_range(self, "seq_len short_len context_parallel", 1, 2**24, whole=True)
         check_range(self, "sample_tokens", 0, whole=True)
         check_range(self, "dropout short_share", 0, 1)
+        if self.mix:
+            Mix(self.data, self.mix)  # which refuses wrong weights
         if not self.model.causal:
             raise ValueError("pretraining predicts the next token, which needs a causal model")
         model = self.model
@@ -58,6 +64,11 @@ class PretrainConfig:
         if hidden := sorted((flags | {"config", "preset", "help"}) & {field.name for field in fields(model)}):
             flag = f"--{hidden[0].replace('_', '-')}"
             raise ValueError(f"the field {hidden[0]} of {type(model).__name__} would hide the flag {flag}; rename it")
+
+    @property
+    def shares(self) -> list[float]:
+        """Each corpus's share of the rows. Without `mix`, there is one corpus."""
+        return Mix(self.data, self.mix).shares if self.mix else [1.0]
 
 
 def with_model_class(config: PretrainConfig, model_class: str | None) -> PretrainConfig:
@@ -73,25 +84,29 @@ def with_model_class(config: PretrainConfig, model_class: str | None) -> Pretrai
     return replace(config, model=kind(**{name: getattr(config.model, name) for name in inherited}))
 
 
-def data_size(config: PretrainConfig, corpus: Corpus) -> DataSize:
-    tokens, step_tokens = len(corpus.train.tokens), config.train.batch_size * config.seq_len
-    return DataSize(max(corpus.train.documents, 1), tokens, tokens / step_tokens, step_tokens)
+def data_size(config: PretrainConfig, corpora: list[Corpus]) -> DataSize:
+    tokens, step_tokens = sum(len(corpus.train.tokens) for corpus in corpora), config.train.batch_size * config.seq_len
+    documents = sum(max(corpus.train.documents, 1) for corpus in corpora)
+    return DataSize(documents, tokens, tokens / step_tokens, step_tokens)
 
 
-def resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, device: torch.device) -> PretrainConfig:
+def resolved(
+    config: PretrainConfig, corpora: list[Corpus], tokenizer: Tokenizer, device: torch.device
+) -> PretrainConfig:
     """The config with nothing left unset: a vocabulary that holds the tokenizer, regularisation and evaluations."""
     model, train = config.model, config.train
     if config.short_share and config.seq_len % config.short_len:
         warn(f"short_share has no effect, since short_len={config.short_len} does not divide seq_len={config.seq_len}")
     if model.num_tokens < tokenizer.vocab_size:
         model = replace(model, num_tokens=-(-tokenizer.vocab_size // 128) * 128)  # matrix products prefer round sizes
-    if (steps := data_size(config, corpus).steps(train)) is not None:
+    if (steps := data_size(config, corpora).steps(train)) is not None:
         tokens: float = steps * train.batch_size * config.seq_len
     else:
         flops = 0.35 * (precision.peak_flops(device) or (1e14 if device.type == "cuda" else 3e11)) * world.size()
         tokens = (train.seconds or 0) * flops / model.flops_per_token(config.seq_len)
     # A text that is seen twice needs no help against memorising. From there, more is added with each doubling.
-    doublings = min(max(math.log2(tokens / len(corpus.train.tokens) / 2), 0), 5)
+    passes = max(share * tokens / len(corpus.train.tokens) for share, corpus in zip(config.shares, corpora))
+    doublings = min(max(math.log2(passes / 2), 0), 5)
     dropout = config.dropout
     if dropout is None and not (model.ff_dropout or model.residual_dropout):
         dropout = round(0.05 * doublings, 2)
@@ -102,6 +117,6 @@ def resolved(config: PretrainConfig, corpus: Corpus, tokenizer: Tokenizer, devic
         model = replace(model, ff_dropout=dropout, residual_dropout=dropout)
     if train.weight_decay is None:
         train = replace(train, weight_decay=round(0.05 + 0.07 * doublings, 2))
-    if not train.eval_every and 2 * len(corpus.valid.tokens) > tokens:
+    if not train.eval_every and 2 * sum(len(c.valid.tokens) for c in corpora[: 1 if config.valid else None]) > tokens:
         train = replace(train, eval_every=steps or 2**62)  # five evaluations would take as long as the training
     return replace(config, model=model, train=train, dropout=dropout)

@@ -9,13 +9,14 @@ from dataclasses import fields, replace
 import torch
 
 from palm_flash.checkpoint.pretrained import FREE
-from palm_flash.data.corpus import Corpus, load_corpus
+from palm_flash.data.corpus import Corpus, load_corpora, load_corpus
+from palm_flash.data.corpus.documents import Reading
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import merge_default_scope
-from palm_flash.runs.folder import trained_length
+from palm_flash.runs.folder import stored_progress, trained_length
 from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.pretrain.config import PretrainConfig
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
@@ -55,29 +56,41 @@ def load_start(config: PretrainConfig) -> tuple[PaLM, Tokenizer]:
     return palm, tokenizer
 
 
-def shared_corpus(config: PretrainConfig, tokenizer: Tokenizer) -> Corpus:
+def open_corpora(config: PretrainConfig, tokenizer: Tokenizer) -> tuple[PretrainConfig, list[Corpus]]:
+    """One corpus, or with `mix` one for each source; and the config, with the reading of a run that is resumed."""
+    corpora, train = _shared_corpora(config, tokenizer), config.train
+    stored = stored_progress(train.out) if train.resume and train.out and has_checkpoint(train.out) else None
+    is_earlier = stored and "mix" not in stored["config"] and config.reading == Reading()
+    if stored and is_earlier and stored["data_hash"] != corpora[0].sha256:
+        # Releases before `mix` read a table's bytes, and not its rows. The resume refuses any other difference.
+        config = replace(config, reading=Reading(raw=True))
+        corpora = _shared_corpora(config, tokenizer)
+    for corpus in corpora:
+        has_held_out = corpus.valid.num_bytes and (config.valid or corpus.test.num_bytes)
+        if len(corpus.train.tokens) <= config.seq_len or not has_held_out:
+            shares = "which" if config.valid else "of which 5% must be at least one and 90%"
+            raise ValueError(
+                f"the corpus {corpus.name} is too short: {len(corpus.whole.tokens)} tokens, {shares} must be more "
+                f"than seq_len={config.seq_len}; give more text or lower --seq-len"
+            )
+    return config, corpora
+
+
+def _shared_corpora(config: PretrainConfig, tokenizer: Tokenizer) -> list[Corpus]:
     """Under torchrun, the first process fills the cache, then the first of each other machine, then the rest read."""
 
-    def load() -> Corpus:
-        return load_corpus(config.data, tokenizer, config.reading, config.valid)
+    def load() -> list[Corpus]:
+        if config.mix and config.data:
+            return load_corpora(config.data, tokenizer, config.reading, config.valid)
+        return [load_corpus(config.data, tokenizer, config.reading, config.valid)]
 
     if world.size() == 1:
-        corpus = load()
-    else:
-        turn = 0 if world.rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
-        corpus = [_while_others_wait(load if now == turn else None) for now in range(3)][turn].result()
-    if len(corpus.train.tokens) <= config.seq_len or not (
-        corpus.valid.num_bytes and (config.valid or corpus.test.num_bytes)
-    ):
-        shares = "which" if config.valid else "of which 5% must be at least one and 90%"
-        raise ValueError(
-            f"the corpus {corpus.name} is too short: {len(corpus.whole.tokens)} tokens, {shares} must be more than "
-            f"seq_len={config.seq_len}; give more text or lower --seq-len"
-        )
-    return corpus
+        return load()
+    turn = 0 if world.rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
+    return [_while_others_wait(load if now == turn else None) for now in range(3)][turn].result()
 
 
-def _while_others_wait(load: Callable[[], Corpus] | None) -> "Future[Corpus]":
+def _while_others_wait(load: Callable[[], list[Corpus]] | None) -> "Future[list[Corpus]]":
     """Encoding may take hours. It runs in a thread while the processes keep meeting, so that none times out."""
     outcome: Future = Future()
 

@@ -9,16 +9,17 @@ import torch
 from palm_flash.checkpoint.folder import Saved
 from palm_flash.checkpoint.state_dict import check_shapes
 from palm_flash.data.chat import LAYOUT
-from palm_flash.data.corpus import Corpus
+from palm_flash.data.corpus import Corpus, Split
+from palm_flash.data.files import short_name
+from palm_flash.data.order import Mix
 from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
 from palm_flash.distributed import world
 from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.distributed.deferred_init import DeferredInit
-from palm_flash.fast import stock
 from palm_flash.palm import PaLM
+from palm_flash.tasks.pretrain.batches import MixedSampler, SequenceSampler, bits_per_byte
 from palm_flash.tasks.pretrain.config import PretrainConfig, data_size, resolved, with_model_class
-from palm_flash.tasks.pretrain.start import load_start, shared_corpus
-from palm_flash.tasks.pretrain.windows import Windows, bits_per_byte
+from palm_flash.tasks.pretrain.start import load_start, open_corpora
 from palm_flash.training import precision
 from palm_flash.training.config import began_as
 from palm_flash.training.loop import Loop
@@ -35,16 +36,23 @@ class Pretraining(Task):
     def __init__(
         self,
         palm: PaLM,
-        corpus: Corpus,
+        corpus: Corpus | list[Corpus],  # with `config.mix`, one for each source
         tokenizer: Tokenizer,
         config: PretrainConfig,
         draws: DeferredInit | None = None,
     ) -> None:
-        self.model, self.corpus, self.eos_token, self.config = palm, corpus, tokenizer.eos_token, config
-        self.data_name, self.data_hash = corpus.name, corpus.sha256
+        self.model, self.config = palm, config
+        self.corpora = corpora = corpus if isinstance(corpus, list) else [corpus]
         self.draws, device = draws, palm.token_emb.weight.device if draws is None else draws.device
-        self.size = data_size(config, corpus)
-        self.windows = Windows(corpus.train.tokens, config.seq_len, config.train.seed, device)
+        self.size = data_size(config, corpora)
+        self.mix = Mix(config.data, config.mix, config.train.seed) if config.mix else None
+        self.sampler: SequenceSampler | MixedSampler
+        if self.mix and config.data:
+            self.data_name, self.data_hash = short_name(config.data), self.mix.sha256([c.sha256 for c in corpora])
+            self.sampler = MixedSampler([c.train.tokens for c in corpora], config.seq_len, self.mix, device)
+        else:
+            self.data_name, self.data_hash = corpora[0].name, corpora[0].sha256
+            self.sampler = SequenceSampler(corpora[0].train.tokens, config.seq_len, config.train.seed, device)
         palm.tokenizer = self.tokenizer = tokenizer
         train, ring_size = config.train, config.context_parallel
         self.context = ContextParallel(ring_size, train.timeout) if ring_size > 1 else None
@@ -62,27 +70,30 @@ class Pretraining(Task):
         self.tokens += size * config.seq_len
         self.flops_per_token = config.model.flops_per_token(length)
         shares = world.share(range(step * size, (step + 1) * size), config.train.accumulate, config.context_parallel)
-        yield [{"tokens": self.windows.take(share).unfold(1, length + 1, length).flatten(0, 1)} for share in shares]
+        yield [{"tokens": self.sampler.take(share).unfold(1, length + 1, length).flatten(0, 1)} for share in shares]
 
     def loss(self, batch: Batch) -> Loss:
         if self.context is not None:
             return Loss(*self.context.summed_loss(self.model, batch["tokens"]))
-        if stock.wraps_forward(self.model):  # a subclass's `forward`, or a hook on the model, may change the loss
-            count = (batch["tokens"][:, 1:] != self.model.config.cross_entropy_ignore_index).sum()
-            return Loss(self.model(batch["tokens"], return_loss=True) * count, count)
-        return Loss(*self.model.summed_loss(batch["tokens"]))
+        return Loss(*self.model.outputs().summed_loss(batch["tokens"]))
+
+    def plan(self, steps: int | None) -> dict[str, Any]:
+        if self.mix is None:
+            return {"unvalidated": missed} if (missed := self.corpora[0].unvalidated) else {}
+        sizes = [len(corpus.train.tokens) / self.config.seq_len for corpus in self.corpora]
+        return {"sources": self.mix.plan(sizes, steps and steps * self.config.train.batch_size)}
 
     def evaluate(self) -> dict[str, Any]:
-        return {"valid_bpb": self._bits_per_byte("valid")}
+        return self._scores("valid")
 
     def finish(self) -> dict[str, Any]:
-        return {"test_bpb": self._bits_per_byte("test")} if self.corpus.test.num_bytes else {}
+        return self._scores("test") if self.corpora[0].test.num_bytes else {}
 
     def sample(self) -> str | None:
         if not self.config.sample_tokens:
             return None
         length = self.config.seq_len  # past the length it was trained at, a model writes noise
-        prompt = self.corpus.valid.tokens[: min(48, length // 4 + 1)].tolist()
+        prompt = self.corpora[0].valid.tokens[: min(48, length // 4 + 1)].tolist()
         count = min(self.config.sample_tokens, max(length - len(prompt), 1))
         new = self.model.generate(prompt=torch.tensor(prompt), max_new_tokens=count, temperature=0.8)
         return self.tokenizer.decode(prompt + new.tolist())
@@ -90,9 +101,18 @@ class Pretraining(Task):
     def saved(self) -> Saved:
         return self.model.saved()
 
-    def _bits_per_byte(self, split: str) -> float:
-        text, rows = getattr(self.corpus, split), self.config.train.batch_size // self.micro_batches
-        return bits_per_byte(self.model, text, self.config.seq_len, rows, self.eos_token, self.context)
+    def _scores(self, split: str) -> dict[str, float]:
+        """Bits per byte. A mix has a figure for each source, and their mean by share, unless they share `--valid`."""
+        name, first = f"{split}_bpb", self.corpora[0]
+        if self.mix is None or self.config.valid:
+            return {name: self._bits_per_byte(getattr(first, split))}
+        scores = [self._bits_per_byte(getattr(corpus, split)) for corpus in self.corpora]
+        mean = sum(share * score for share, score in zip(self.mix.shares, scores))
+        return {name: mean} | {f"{name}/{source}": score for source, score in zip(self.mix.names, scores)}
+
+    def _bits_per_byte(self, text: Split) -> float:
+        rows = self.config.train.batch_size // self.micro_batches
+        return bits_per_byte(self.model, text, self.config.seq_len, rows, self.tokenizer.eos_token, self.context)
 
 
 def pretrain(config: PretrainConfig) -> dict[str, Any]:
@@ -113,8 +133,8 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
         check_fits(config.model, device, world.size() if sharded else 1)
         advice = "lower --batch-size or --seq-len, or raise --accumulate"
         check_batch_fits(config.model, device, rows, config.seq_len // config.context_parallel, advice)
-    corpus = shared_corpus(config, tokenizer)
-    config = resolved(config, corpus, tokenizer, device)
+    config, corpora = open_corpora(config, tokenizer)
+    config = resolved(config, corpora, tokenizer, device)
 
     kind, seed = palm_class(config.model_class), config.train.seed
     defers = sharded and kind is PaLM and start is None and not config.train.dry_run  # it knows our fills alone
@@ -133,6 +153,6 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
     known = dict(start.metadata) if start is not None else {} if is_old else {"chat": LAYOUT}
     palm.metadata = known | {
         "trained_length": max(known.get("trained_length", 0), config.seq_len),
-        "end_token_trained": bool(known.get("end_token_trained") or corpus.train.documents),
+        "end_token_trained": bool(known.get("end_token_trained") or any(c.train.documents for c in corpora)),
     }
-    return Loop(Pretraining(palm, corpus, tokenizer, config, draws), config.train, asdict(config))
+    return Loop(Pretraining(palm, corpora, tokenizer, config, draws), config.train, asdict(config))
