@@ -145,6 +145,7 @@ def template(layout: int = LAYOUT) -> str:
         first(ROLE_KEYS, "turn.role"),
         first(CONTENT_KEYS, "turn.content"),
         first(WEIGHT_KEYS, "turn.weight"),
+        "{%- set first = turn.content[0] %}",  # unless content is indexed, llama.cpp joins its parts with newlines
         "{%- for part in ([turn.content] if turn.content is string else turn.content) %}",
         "{%- set text = part if part is string else part['text'] or part['value'] or part['content'] or '' %}",
         "{%- set turn.text = turn.text + text %}",

@@ -1,6 +1,7 @@
 """The records of public benchmarks, as texts to choose between: multiple choice, last word and minimal pairs."""
 
 import reprlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,8 +9,8 @@ from typing import Any, Literal
 from palm_flash.data.files import File, parts
 from palm_flash.data.records import cells, leftovers
 from palm_flash.data.records.columns import flag
-from palm_flash.data.tables import at, field_name, head_columns, read_rows
-from palm_flash.data.terminal import warn
+from palm_flash.data.tables import FORMATS, at, field_name, head_columns, read_rows, row_files
+from palm_flash.data.terminal import printable, warn
 
 Kind = Literal["choice", "last_word", "pair", "context_choice"]
 # For each kind, its fields, each with the names that it is published under.
@@ -21,7 +22,7 @@ FIELDS: dict[Kind, list[tuple[str, ...]]] = {
     "context_choice": [("context_options",), ("continuation",), GOLD],
 }
 NAMES = [name for fields in FIELDS.values() for names in fields for name in names]
-BESIDE = ("instruction", "passage", "article", "context", "ctx", "input", "prompt", "question")  # go before a query
+BESIDE = ("instruction", "passage", "article", "context", "ctx", "input")  # go before a query
 TELLING = ("choices", "endings", "sol1", "continuation", "sentence_good", "sentence_bad")  # found in no corpus
 
 
@@ -53,7 +54,7 @@ def parse_columns(words: tuple[str, ...]) -> dict[str, str]:
 
 def holds_questions(files: list[File], chosen: Mapping[str, str]) -> bool:
     """Whether the first table has the fields of a benchmark."""
-    names = next((head_columns(part, NAMES) for part in parts(files)), [])
+    names = next((head_columns(part, NAMES) for part in parts(files) if part.suffix in FORMATS), [])
     is_choice = all(set(field) & set(names) for field in FIELDS["choice"])
     return bool(chosen) or is_choice or any(name in names for name in TELLING)
 
@@ -61,8 +62,9 @@ def holds_questions(files: list[File], chosen: Mapping[str, str]) -> bool:
 def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: str | None = None) -> list[Question]:
     """All of one kind. With `last_word_of`, each is the last word of that column."""
     questions: list[Question] = []
-    warned = set()
-    for part in parts(files):
+    unused: set[str] = set()
+    warned: set[str] = set()
+    for part in row_files(files):
         for line, given in read_rows(part, [*NAMES, *chosen, field_name(last_word_of or "context")]):
             with at(where := f"{part.name}:{line}"):
                 if not isinstance(given, dict):
@@ -71,6 +73,7 @@ def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: s
                 rest = _renamed(dict(row), chosen, last_word_of)
                 kind = questions[0].kind if questions else _kind(rest)
                 questions.append(Question(where, kind, *_take_question(kind, rest), row))
+            unused.update(rest)
             for name in rest.keys() - warned:
                 if leftovers.is_long(rest[name]) and leftovers.lacks(
                     " ".join(sum(questions[-1].texts, ())), rest[name]
@@ -82,6 +85,8 @@ def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: s
                     )
     if not questions:
         raise ValueError("the data holds no records; give a file with at least one")
+    if unused:
+        print(printable(f"columns that the model is not given: {', '.join(sorted(unused))}"), file=sys.stderr)
     return questions
 
 
@@ -116,7 +121,8 @@ def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int
     choices = list(map(_text, choices))
     index = cells.answer_index(gold[0], choices, labels)
     if kind == "context_choice":
-        return _text(second), [_with_passages(choice, dict(row)) for choice in choices], index
+        before = _with_passages("", row)
+        return _text(second), [f"{before}\n{choice}" if before else choice for choice in choices], index
     return _with_passages(cells.text(first), row), choices, index
 
 

@@ -5,15 +5,15 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from palm_flash.data.files import BadData, File, find_files
+from palm_flash.data.files import BadData, File, find_files, parts
 from palm_flash.data.spreadsheets import RowError, field_name, read_table
-from palm_flash.data.terminal import printable
+from palm_flash.data.terminal import printable, warn
 from palm_flash.extras import require
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -60,6 +60,15 @@ def read_rows(
                 yield from {".txt": _txt, ".json": _json}.get(file.suffix, _json_lines)(text, limit)
     except RowError as error:
         raise RowError(error.line, f"{file.name}:{error.line}: {error}") from None
+
+
+def row_files(files: Iterable[File]) -> Iterator[File]:
+    """The files and their members. In a folder or a zip, one of another type, such as a README, is left out."""
+    for file in parts(files):
+        if file.suffix in FORMATS or Path(file.name).name == Path(file.given).name:
+            yield file
+        else:
+            warn(f"{file.name} is not one of {', '.join(FORMATS)}, so it is left out")
 
 
 def head_columns(file: File, names: Collection[str]) -> list[str]:

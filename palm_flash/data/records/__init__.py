@@ -14,7 +14,7 @@ from palm_flash.data.records.columns import ANSWERS, ASKING, BESIDE, KNOWN, PASS
 from palm_flash.data.records.holdout import hold_out
 from palm_flash.data.records.shapes import Record, build
 from palm_flash.data.spreadsheets import TableRow
-from palm_flash.data.tables import FORMATS, MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows
+from palm_flash.data.tables import FORMATS, MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
 from palm_flash.data.terminal import printable, warn
 
 __all__ = [
@@ -104,13 +104,9 @@ def prompt_record(prompt: str | list[dict[str, Any]], where: str = "") -> Record
 
 
 def rows_of(source: Source, names: Collection[str]) -> Iterator[tuple[str, Rows]]:
-    """The suffix and the rows of each file. In a folder, a file of another type, such as a README, is left out."""
-    files = find_files(source)
-    for file in parts(files):
-        if file.suffix not in FORMATS and (file.archive or len(files) > len(arguments(source))):
-            warn(f"{file.name} is not one of {', '.join(FORMATS)}, so it is left out")
-        else:
-            yield file.suffix, [(f"{file.name}:{line}", _as_dict(row)) for line, row in read_rows(file, names)]
+    """The suffix and the rows of each file."""
+    for file in row_files(find_files(source)):
+        yield file.suffix, [(f"{file.name}:{line}", _as_dict(row)) for line, row in read_rows(file, names)]
 
 
 def _as_dict(row: Any) -> dict[str, Any]:
