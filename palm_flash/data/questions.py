@@ -115,7 +115,7 @@ def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int
         return _with_passages(_text(first), row), [_text(second)], 0
     choices, labels = cells.unpacked(second if kind == "choice" else first), None
     if isinstance(choices, dict):  # as ARC is published
-        choices, labels = choices.get("text"), choices.get("label")
+        labels, choices = choices.get("label"), choices.get("text")
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError(f"the choices are {reprlib.repr(choices)}; give a list of two or more texts")
     choices = list(map(_text, choices))
@@ -128,7 +128,7 @@ def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int
 
 def _with_passages(context: str, row: dict[str, Any]) -> str:
     """The text that stands beside a question goes before it, a line each, unless the question already holds it."""
-    lines = []
+    lines: list[str] = []
     for name in filter(row.__contains__, BESIDE):
         if leftovers.lacks(context, value := row.pop(name)):
             if not (isinstance(value, str) or cells.is_texts(value)):

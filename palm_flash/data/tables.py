@@ -201,7 +201,7 @@ def _batch_size(chunk: Any, rows: int, line: int, limit: int) -> int:
         size *= items // max(rows, 1)
     size += 8 * (items - rows)
     is_dense = size > MAX_PACKING * chunk.total_compressed_size
-    if size > MAX_DOCUMENT and (is_dense or size > 4 * limit * rows):  # a character has up to 4 bytes
+    if size > limit * max(4 * rows, 32) or (is_dense and size > MAX_DOCUMENT):  # a character has up to 4 bytes
         raise RowError(
             line,
             f"from this row on, {chunk.path_in_schema!r} unpacks to about {size:,} bytes; a record may have {limit:,} "

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from palm_flash.data import chat, spreadsheets
-from palm_flash.data.files import BadData, Source, arguments, find_files, parts, shown
+from palm_flash.data.files import BadData, Source, arguments, find_files, shown
 from palm_flash.data.records import cells, leftovers
 from palm_flash.data.records.columns import ANSWERS, ASKING, BESIDE, KNOWN, PASSAGES, flag, match, parse_columns
 from palm_flash.data.records.holdout import hold_out
 from palm_flash.data.records.shapes import Record, build
 from palm_flash.data.spreadsheets import TableRow
-from palm_flash.data.tables import FORMATS, MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
-from palm_flash.data.terminal import printable, warn
+from palm_flash.data.tables import MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
+from palm_flash.data.terminal import printable
 
 __all__ = [
     "ASSISTANT",
