@@ -103,7 +103,7 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, current(folder / LEDGER)
-        stored = read_json(path) if path.exists() else {"files": self._released_files()}
+        stored: dict = read_json(path) if path.exists() else {"files": self._released_files()}
         if not (isinstance(stored.get("files"), dict) and isinstance(stored.get("kept", []), list)):
             raise ValueError(f"{path} is damaged; restore it from a copy, or delete it")
         self.id: str = stored.get("id") or uuid.uuid4().hex[:16]  # the run's name for a logger

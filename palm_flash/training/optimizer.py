@@ -32,7 +32,8 @@ def sort_weights(model: nn.Module) -> tuple[dict[Tensor, PaLMConfig], list[Tenso
     A matrix may be a stack (experts, rows, columns). One that is thinner than an attention head does not count: it is
     a router, a convolution, or a few rows of gains, whose directions should not be forced to one size.
     """
-    matrices, embeddings = {}, []
+    matrices: dict[Tensor, PaLMConfig] = {}
+    embeddings: list[Tensor] = []
     for palm in (module for module in model.modules() if isinstance(module, PaLM)):
         config = palm.config
         tables = {w for module in palm.modules() if isinstance(module, nn.Embedding) for w in module.parameters()}

@@ -14,7 +14,7 @@ from palm_flash.fast.train.fp8 import Fp8Linear
 from palm_flash.layers.block import ParallelBlock
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-TORCHAO = ">=0.17,<0.19"  # `fast.train.fp8` calls a private function of torchao, which these releases are known to have
+TORCHAO = ">=0.17,<0.19"  # `fast.train.fp8` calls a private function that these releases of torchao have
 # Dense 16-bit TFLOP/s with fp32 sums, from the makers' data sheets. The whole name counts: a laptop's chip or a
 # slice of a GPU has a longer one and another speed.
 PEAK_TFLOPS = {

@@ -192,7 +192,9 @@ def test_only_real_matrices_go_to_muon_and_each_expert_is_orthogonalised_alone(d
     assert {names[weight] for weight in embeddings} == {"token_emb.weight", "table.weight"}
 
     before = block.experts.detach().clone()
-    stepper = Stepper(NextToken(palm), TrainConfig(steps=1, precision="fp32", optimizer="muon", muon_lr=1.0))
+    stepper = Stepper(
+        NextToken(palm), TrainConfig(steps=1, precision="fp32", compile="off", optimizer="muon", muon_lr=1.0)
+    )
     stepper.optimizer.set_rates(0, 1.0)
     stepper([{"tokens": torch.randint(50, (8, 33), device=device)}])
     largest = torch.linalg.svdvals(block.experts.detach() - before)[:, :16]
