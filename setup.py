@@ -1,7 +1,7 @@
 from setuptools import setup
 
 CORE = ["torch>=2.6", "einops", "packaging", "beartype", "tqdm", "numpy", "safetensors"]
-FILES = ["fsspec[http]>=2024.12", "pyarrow", "filelock", 'tomli; python_version < "3.11"']
+FILES = ["fsspec[http]>=2024.12", "pyarrow", "filelock>=3.30", 'tomli; python_version < "3.11"']
 EXTRAS = {
     "hub": ["tokenizers>=0.21", "huggingface_hub"],
     "parquet": [],  # now part of every install
