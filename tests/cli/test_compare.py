@@ -105,3 +105,7 @@ def test_the_table_fits_100_columns_and_loses_no_run():
     text = table(runs)
     assert max(map(len, text.splitlines())) <= 100
     assert all(run.name in text and f" {run.results['valid_bpb']}" in text for run in runs)
+
+
+def test_a_repeated_seed_does_not_narrow_the_spread():
+    assert rows([made_up("a", 3.0), made_up("b", 3.2, seed=1), made_up("again", 3.0)])[0] == ["", "a, b", "again"]

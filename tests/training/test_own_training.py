@@ -124,6 +124,14 @@ def test_micro_batches_update_as_the_plain_loop_does_with_the_auxiliary_loss_onc
     assert relative_error(*(parameters_to_vector(palm.parameters()) - start for palm in (ours, theirs))) < 1e-2
 
 
+def test_the_users_optimizer_never_sees_an_overflow():
+    stepper = Stepper(NextToken(mixture()), TrainConfig(steps=1, device="cpu", optimizer="own_training:nadam"))
+    before = copy.deepcopy(stepper.optimizer.weights)
+    stepper.optimizer.loss_scale.fill_(torch.inf)
+    stepper([{"tokens": torch.randint(50, (2, 9))}])
+    assert all(torch.equal(weight, before[name]) for name, weight in stepper.optimizer.weights.items())
+
+
 def on_each_rank(folder, lines):
     os.chdir(folder)
     for flags in lines:
