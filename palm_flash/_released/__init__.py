@@ -53,6 +53,7 @@ NAMES = {
     "training.context:Context": "distributed.context_parallel:ContextParallel",
     "training.draws:Draws": "distributed.deferred_init:DeferredInit",
     "training.parallel:Alone": "training.parallel:SingleProcess",
+    "training.step:Stepper.uncompiled": "training.step:nullcontext",  # outside an update, nothing is compiled now
 }
 
 

@@ -22,9 +22,9 @@ from palm_flash.data.terminal import warn
 from palm_flash.distributed import world
 from palm_flash.extras import MissingExtra
 from palm_flash.runs import numbered
-from palm_flash.runs.folder import stored_progress
-from palm_flash.runs.ownership import Ledger, check_open, has_checkpoint
-from palm_flash.runs.settings import OF_THE_LAUNCH, flatten, read_toml
+from palm_flash.runs.folder import stored_settings
+from palm_flash.runs.ownership import check_open, has_checkpoint
+from palm_flash.runs.settings import OF_THE_LAUNCH, read_toml
 from palm_flash.training import precision, user_code
 from palm_flash.training.config import LENGTHS
 
@@ -85,10 +85,9 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
     out, resume = given.get(OUT), given.get(RESUME, False)
     if resume and OUT not in given:
         out = numbered.latest(name)
-    if resume and out and has_checkpoint(out):
-        layers.insert(0, _stored(flags, stored_progress(out)["config"]))
-    elif resume and out and given.keys() <= {OUT, RESUME} and (file := Ledger(Path(out)).find("config.toml")):
-        layers.insert(0, from_file(flags, str(file), name))  # of a run that never saved
+    stored = stored_settings(Path(out)) if resume and out else {}
+    if out and stored and (has_checkpoint(out) or given.keys() <= {OUT, RESUME}):  # one that never saved may change
+        layers.insert(0, _stored(flags, stored))
     values: Values = {}
     for layer in layers:
         if any(layer.get(("train", unit)) is not None for unit in LENGTHS):  # it replaces a length in any unit
@@ -164,9 +163,8 @@ def _about(kind: Any) -> str:
     return "" if doc.startswith(f"{kind.__name__}(") else doc  # a dataclass with none is given its signature
 
 
-def _stored(flags: dict[str, Flag], settings: dict[str, Any]) -> Values:
+def _stored(flags: dict[str, Flag], stored: dict[str, Any]) -> Values:
     """A run's own values. A field that is newer than the run gets its class's default, not a preset's."""
-    stored = flatten(settings)
     if stored.keys() - flags.keys():
         raise ValueError("the run to resume was made by another command or a newer version; check --out")
     values: Values = {}

@@ -11,6 +11,7 @@ from typing import Any
 from palm_flash.checkpoint.folder import read_json
 from palm_flash.extras import require
 from palm_flash.layers.config import PaLMConfig
+from palm_flash.runs import v1
 from palm_flash.runs.folder import read_metrics, stored_progress, stored_settings
 from palm_flash.runs.ownership import Ledger, has_checkpoint
 from palm_flash.runs.settings import OF_THE_LAUNCH, flatten
@@ -39,9 +40,7 @@ def read_run(folder: str) -> Run:
     if not (config := (progress or summary).get("config") or stored_settings(path)):
         raise FileNotFoundError(f"{path} is no run folder; give the --out of a training command")
     try:
-        if metrics and "tokens" not in metrics[0]:  # version 1 did not log them, so they follow from the mean step
-            per_step = progress["tokens"] / progress["step"] if progress else 0
-            metrics = [{"tokens": round(line["step"] * per_step)} | line for line in metrics]
+        metrics = v1.with_tokens(metrics, progress)
         settings, results = flatten(config), _results(summary, metrics)
         settings |= {"path": "; ".join(summary["path"].values())} if "path" in summary else {}  # shows an edited model
         settings |= {"data_hash": progress["data_hash"][:8]} if progress else {}

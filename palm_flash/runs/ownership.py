@@ -23,14 +23,13 @@ from filelock import FileLock, Timeout
 
 from palm_flash.checkpoint.atomic import WRITING, WRITTEN, current, replacing
 from palm_flash.checkpoint.folder import read_json
+from palm_flash.runs import v1
 
 LEDGER, LOCK = ".palm-flash.json", ".palm-flash.lock"
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
 STATE_SLICE = re.compile(r"state-\d{5}-of-\d{5}\.safetensors")
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-# Runs of format version 1 have no ledger. Their files are known by what they hold.
-RELEASED_FILES = {"summary.json": b'"data_sha256"', "curves.png": b"Matplotlib", "samples.jsonl": b'"before"'}
 
 
 def this_process() -> str:
@@ -103,7 +102,8 @@ class Ledger:
 
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, current(folder / LEDGER)
-        stored: dict = read_json(path) if path.exists() else {"files": self._released_files()}
+        unlisted = v1.own_files(folder) if has_checkpoint(folder) and not path.exists() else []
+        stored: dict = read_json(path) if path.exists() else {"files": {file.name: _hash(file) for file in unlisted}}
         if not (isinstance(stored.get("files"), dict) and isinstance(stored.get("kept", []), list)):
             raise ValueError(f"{path} is damaged; restore it from a copy, or delete it")
         self.id: str = stored.get("id") or uuid.uuid4().hex[:16]  # the run's name for a logger
@@ -177,21 +177,10 @@ class Ledger:
         stored = {"id": self.id, "writer": this_process(), "files": self.files, "kept": self.kept}
         (staging / LEDGER).write_text(json.dumps(stored, indent=2))
 
-    def _released_files(self) -> dict[str, str]:
-        paths = {current(self.folder / name): mark for name, mark in RELEASED_FILES.items()}
-        found = (path for path, mark in paths.items() if path.is_file() and mark in path.read_bytes())
-        return {path.name: _hash(path) for path in found} if has_checkpoint(self.folder) else {}
-
 
 def _began(folder: Path) -> bool:
-    """Whether one of our runs started in `folder`. One of version 1 that never saved left only its metrics."""
-    if current(folder / LEDGER).exists() or has_checkpoint(folder):
-        return True
-    if not (metrics := folder / "metrics.jsonl").is_file():
-        return False
-    with metrics.open("rb") as file:
-        line = file.readline(2**16)
-    return not line or (line.startswith(b'{"step": 1, "loss": ') and b'"grad_norm"' in line)
+    """Whether one of our runs started in `folder`."""
+    return current(folder / LEDGER).exists() or has_checkpoint(folder) or v1.began(folder)
 
 
 def _is_state(name: str) -> bool:

@@ -79,9 +79,9 @@ class Sharded(SingleProcess):
                 fully_shard(block, mesh=mesh, mp_policy=policy)
         # The rest is whole, and in fp32, throughout a pass: the tied embedding, any LoRA, a reward or value head.
         fully_shard(self.root, mesh=mesh, reshard_after_forward=False)
-        if task.draws is not None:
+        if task.deferred_init is not None:
             self.root.to_empty(device=device)
-            task.draws.replay(dict(zip(unsharded, task.model.parameters(), strict=True)))
+            task.deferred_init.replay(dict(zip(unsharded, task.model.parameters(), strict=True)))
 
     def train(self, work: Callable[[], Result], last: bool) -> Result:
         return self.root(work)

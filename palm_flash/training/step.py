@@ -27,7 +27,7 @@ MAX_GRAPHS = 96  # further shapes run without one
 class Stepper:
     def __init__(self, task: Task, config: TrainConfig) -> None:
         self.task = task
-        self.device = next(task.model.parameters()).device if task.draws is None else task.draws.device
+        self.device = next(task.model.parameters()).device if task.deferred_init is None else task.deferred_init.device
         world.join(config, self.device)
         if (config.fp8 or is_sharded(config)) and (frozen := next(quantized_layers(task.model), None)):
             way, fix = ("fp8 training", "leave out --fp8") if config.fp8 else ("FSDP2", "use --parallel ddp")
@@ -61,10 +61,6 @@ class Stepper:
 
     def autocast(self) -> torch.autocast:
         return precision.autocast(self.device, self.dtype)
-
-    def uncompiled(self) -> AbstractContextManager:
-        """Blocks are compiled inside an update alone, so outside one there is nothing to switch off."""
-        return nullcontext()
 
     def whole_step(self) -> AbstractContextManager:
         """Around a step and the making of its batches. On a GPU all of the first is setup, since rollouts compile."""

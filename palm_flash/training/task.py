@@ -53,7 +53,7 @@ class Loss(NamedTuple):
 class Task(ABC):
     model: nn.Module  # on its device; the parameters that require a gradient are trained
     reference: Any = None  # a frozen model that all processes run alike, so it can be sharded too
-    draws: DeferredInit | None = None  # if given, the model is on the meta device until it has been sharded
+    deferred_init: DeferredInit | None = None  # if given, the model is on the meta device until it has been sharded
     data_name: str  # shown beside every figure
     data_hash: str  # a run resumes only on the same data
     sources: Mapping[str, str] = MappingProxyType({})  # the hash of all else that must not change, by its name

@@ -43,7 +43,7 @@ class Pretraining(Task):
     ) -> None:
         self.model, self.config = palm, config
         self.corpora = corpora = corpus if isinstance(corpus, list) else [corpus]
-        self.draws, device = draws, palm.token_emb.weight.device if draws is None else draws.device
+        self.deferred_init, device = draws, palm.token_emb.weight.device if draws is None else draws.device
         self.size = data_size(config, corpora)
         self.mix = Mix(config.data, config.mix, config.train.seed) if config.mix else None
         self.sampler: SequenceSampler | MixedSampler
@@ -137,9 +137,9 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
     config = resolved(config, corpora, tokenizer, device)
 
     kind, seed = palm_class(config.model_class), config.train.seed
-    defers = sharded and kind is PaLM and start is None and not config.train.dry_run  # it knows our fills alone
-    draws = DeferredInit(seed, device) if defers else None
-    place = draws.noting() if draws else weights_device(config.train)
+    defers = sharded and kind is PaLM and start is None and not config.train.dry_run  # it replays only our own init
+    deferred = DeferredInit(seed, device) if defers else None
+    place = deferred.noting() if deferred else weights_device(config.train)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), place:
         torch.manual_seed(seed)
         if start is None:
@@ -155,4 +155,4 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
         "trained_length": max(known.get("trained_length", 0), config.seq_len),
         "end_token_trained": bool(known.get("end_token_trained") or any(c.train.documents for c in corpora)),
     }
-    return Loop(Pretraining(palm, corpora, tokenizer, config, draws), config.train, asdict(config))
+    return Loop(Pretraining(palm, corpora, tokenizer, config, deferred), config.train, asdict(config))
