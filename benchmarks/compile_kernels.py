@@ -87,7 +87,8 @@ def decode(config: PaLMConfig, dtype: torch.dtype, batch: int, capacity: int) ->
     buffers.draw(buffers.x.new_empty(config.num_tokens, 1), buffers.x.new_empty(batch, 1))  # an edited model's step
     q, k = (buffers.x.new_empty(batch, heads, 1, config.dim_head) for heads in (config.heads, 1))
     with patch.object(attend, "append_and_attend", attend.append_and_attend._init_fn):  # or its fake form would run
-        StaticCache(buffers.store, buffers.lengths).with_history(None, 0)(q, k, k)
+        for window in (None, 256):
+            StaticCache(buffers.store, buffers.lengths).with_history(None, 0)(q, k, k, window=window)
 
 
 def cases(sm: int, quick: bool) -> Iterator[tuple[str, Callable[[], None]]]:

@@ -26,15 +26,19 @@ def attend(
     backend: str = "auto",
     *,
     fixed_shapes: bool = False,
+    window: int | None = None,
 ) -> Tensor:
     """Attention of q (B, H, T, D) over one key/value head (B, 1, S, D). `mask` (B, S) is True at real keys.
 
     Causal attention lines the last query up with the last key, and a query with no key gives zeros.
     `fixed_shapes` promises that few distinct shapes will come, which allows a kernel that plans for each.
+    With a `window`, a causal query reads only that many real keys: its own and those just before it.
     """
     check_shapes(q, k, v, mask)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be at least 0 and under 1, not {dropout}")
+    if window is not None and not (causal and window >= 1):
+        raise ValueError(f"a window needs causal attention and at least 1 key, not causal={causal} and {window}")
     dtype = common_dtype(q, k, v)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if mask is not None:  # whatever a padded position holds, NaN included, has no effect
@@ -42,12 +46,13 @@ def attend(
         k, v = k.where(mask[:, None, :, None], 0), v.where(mask[:, None, :, None], 0)
     T, S = q.shape[2], k.shape[2]
     if backend == "reference" or q.numel() == 0 or S == 0:
-        return reference_attention(q, k, v, causal, mask, dropout)
-    if T == 1:  # it sees every key, so its H heads can be H queries of one head, and the keys are read once
-        return _fused(q.transpose(1, 2), k, v, False, mask, dropout, backend, fixed_shapes).transpose(1, 2)
+        return reference_attention(q, k, v, causal, mask, dropout, window)
+    options = mask, dropout, backend, fixed_shapes, window
+    if T == 1 and window is None:  # it sees every key, so its H heads can be H queries that read the keys once
+        return _fused(q.transpose(1, 2), k, v, False, *options).transpose(1, 2)
     if causal and T > S:  # the first queries come before every key
-        return F.pad(_fused(q[:, :, T - S :], k, v, True, mask, dropout, backend, fixed_shapes), (0, 0, T - S, 0))
-    return _fused(q, k, v, causal, mask, dropout, backend, fixed_shapes)
+        return F.pad(_fused(q[:, :, T - S :], k, v, True, *options), (0, 0, T - S, 0))
+    return _fused(q, k, v, causal, *options)
 
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
@@ -119,10 +124,11 @@ _kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fused(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, backend: str, fixed: bool
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, backend: str, fixed: bool,
+    window: int | None,
+) -> Tensor:  # fmt: skip
     T, S, D = q.shape[2], k.shape[2], q.shape[3]
-    kind: Mask = "pairs" if causal and T < S else "none" if mask is None else "folded" if causal else "keys"
+    kind: Mask = "pairs" if window or (causal and T < S) else "none" if mask is None else "folded" if causal else "keys"
     sees_a_key = None
     if mask is not None:
         # Kernels disagree on a query with no key. Such a query reads padding here, and is zeroed at the end.
@@ -148,7 +154,7 @@ def _fused(
     elif kernels[0] == "flash_attn":
         out = flash_attn.flash_attn_attention(q, k, v, causal, mask, dropout, D**-0.5)
     elif kind == "pairs":
-        visible = visible_keys(q, k, causal, mask)
+        visible = visible_keys(q, k, causal, mask, window)
         visible = visible if sees_a_key is None else visible | ~sees_a_key
         out = sdpa_attention(q, k, v, False, visible, dropout, D**-0.5, kernels)
     else:

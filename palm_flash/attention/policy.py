@@ -97,7 +97,7 @@ def unsupported(kernel: str, case: Case) -> str | None:
     if kernel == "flash":
         return None if case.mask in ("none", "folded") else "it takes no mask"
     if case.mask == "pairs":
-        return "it is not used for causal queries against a longer cache"
+        return "it is not used with a window, or for causal queries against a longer cache"
     if kernel == "flash_attn":
         return None if case.flash_attn_installed else "flash-attn 2 is not installed (pip install flash-attn)"
     if case.release < (2, 11):

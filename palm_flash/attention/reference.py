@@ -8,17 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def visible_keys(q: Tensor, k: Tensor, causal: bool, mask: Tensor | None) -> Tensor:
+def visible_keys(q: Tensor, k: Tensor, causal: bool, mask: Tensor | None, window: int | None = None) -> Tensor:
     """Which keys each query may read, broadcastable to (B, 1, T, S). The last query lines up with the last key."""
     T, S = q.shape[2], k.shape[2]
     visible = torch.ones(1, 1, T if causal else 1, S, dtype=torch.bool, device=q.device)
     if causal:
         visible = visible.tril(S - T)
+    if window is not None:  # padding takes up none of it
+        places = torch.arange(S, device=q.device)[None] if mask is None else mask.cumsum(dim=1)
+        latest = F.pad(places, (T - S, 0))  # each query's own key
+        visible = visible & (latest[:, None, :, None] - places[:, None, None, :] < window)
     return visible if mask is None else visible & mask[:, None, None, :]
 
 
-def reference_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float) -> Tensor:
-    visible = visible_keys(q, k, causal, mask)
+def reference_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, window: int | None = None
+) -> Tensor:
+    visible = visible_keys(q, k, causal, mask, window)
     wide = torch.promote_types(q.dtype, torch.float32)  # fp16 scores overflow
     with torch.autocast(q.device.type, enabled=False):
         scores = q.to(wide) @ k.to(wide).mT * q.shape[-1] ** -0.5

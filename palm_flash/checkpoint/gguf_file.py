@@ -6,6 +6,8 @@ the wider, the stream is written several times over, which a LayerNorm does not 
 """
 
 import math
+import warnings
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -55,11 +57,13 @@ def write_gguf(saved: Saved, path: Path, seq_len: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".writing-", dir=path.parent) as staging:
         try:
-            writer.write_header_to_file(whole := Path(staging) / "model.gguf")
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+            with closing(writer):
+                writer.write_header_to_file(whole := Path(staging) / "model.gguf")
+                writer.write_kv_data_to_file()
+                writer.write_tensors_to_file()
+        except OSError as error:  # NumPy reports a full disk only as a short write
+            cause = error.strerror or "the disk or your quota is full"
+            raise type(error)(f"could not write {path}: {cause}; free some space, or export elsewhere") from error
         path.touch(exist_ok=False)  # nor is a file replaced that appeared meanwhile
         whole.replace(path)
 
@@ -89,6 +93,8 @@ def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: in
     described = definition(tokenizer)[0]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer_name(described))
+    if described.get("normalizer"):
+        warnings.warn("llama.cpp does not normalize text to NFC as this tokenizer does; send it NFC", stacklevel=1)
     tokens = {i: (text, kinds.NORMAL) for text, i in described["model"]["vocab"].items()}
     for token in described["added_tokens"]:
         tokens[token["id"]] = token["content"], kinds.CONTROL if token["special"] else kinds.USER_DEFINED

@@ -6,6 +6,7 @@ from typing import Any
 from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer
 
 BYTES_END = "<|endoftext|>"  # byte 255 cannot go by its usual symbol: a special token "ÿ" would be found in text
+NFC = {"type": "NFC"}  # Qwen's normalizer, which leaves nearly all text as it is
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -48,7 +49,9 @@ def pre_tokenizer_name(definition: dict[str, Any]) -> str:
     steps = whole.get("pretokenizers", [whole])
     if model["type"] != "BPE" or not any(step.get("type") == "ByteLevel" for step in steps):
         cause = "is no byte-level BPE"
-    elif definition.get("normalizer") or any(step.get("add_prefix_space") for step in steps):
+    elif odd := [t["content"] for t in definition["added_tokens"] if t["lstrip"] or t["rstrip"] or t["single_word"]]:
+        cause = f"finds the token {odd[0]!r} by the text around it (lstrip, rstrip or single_word)"
+    elif definition.get("normalizer") not in (None, NFC) or any(step.get("add_prefix_space") for step in steps):
         cause = "changes a text before it cuts it"
     elif not model["merges"]:
         return "gpt-2"  # single bytes are the same wherever the words are cut

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from palm_flash.cli.flags import parse
 from palm_flash.cli.model_flags import SamplingFlags
+from palm_flash.data.terminal import printable
 from palm_flash.generation.conversation import Conversation
 from palm_flash.layers.config import MAX_SIZE, check_range
 
@@ -35,13 +36,13 @@ def run_chat(args: list[str]) -> None:
     )  # fmt: skip
     with autocast:
         for turn in _turns():
-            before, pieces = talk.dropped, talk.reply(turn)
+            before = talk.dropped
+            for piece in talk.reply(turn):
+                print(printable(piece), end="", flush=True)
+            print(flush=True)
             if count := talk.dropped - before:
                 oldest = "exchange" if count == 1 else f"{count} exchanges"
                 print(f"[dropped the oldest {oldest}, to stay within {talk.seq_len} tokens]", file=sys.stderr)
-            for piece in pieces:
-                print(piece, end="", flush=True)
-            print(flush=True)
             if not talk.ended:
                 print("[the reply was cut off; --max-new-tokens gives it more room]", file=sys.stderr)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from palm_flash.cli.flags import parse
 from palm_flash.tasks.shared.loading import saved_class
-from palm_flash.tasks.shared.user_code import palm_class
 from palm_flash.training import precision
 from palm_flash.training.machine import diagnosis
+from palm_flash.training.user_code import palm_class
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from palm_flash.checkpoint.export import export
 from palm_flash.cli.flags import parse
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
+from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.shared.loading import load_for_text
-from palm_flash.training.run_folder import trained_length
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from palm_flash.cli.export import Conversion
 from palm_flash.cli.flags import parse
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel, merge_default_scope
+from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
 from palm_flash.tasks.shared.quantization import dequantize, quantize
-from palm_flash.training.run_folder import trained_length
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,7 @@ PARTS = {
 SHIPPED = {
     "the blocks": "bf75386d2e26c9e5",
     "PaLM.forward": "93f2b94ade0710e4",
-    "the hidden states": "50283365369dd144",
+    "the hidden states": "81d2473347ccb310",
     "the logits": "a96757200b21d039",
     "the loss": "841be2a7daf4c2ef",
     "the log-probabilities": "b08a5476dee574a0",
@@ -155,4 +155,4 @@ def _text(module: Any) -> str:
 def _function_trees(text: str) -> dict[int, str]:
     """By the line on which each starts, which is that of its first decorator."""
     functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
-    return {[*node.decorator_list, node][0].lineno: syntax(node) for node in functions}
+    return {(node.decorator_list[0] if node.decorator_list else node).lineno: syntax(node) for node in functions}

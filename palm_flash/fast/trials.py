@@ -59,7 +59,7 @@ def block_trial(
     attention = partial(reference_attention, causal=True, mask=None, dropout=0.0)
     with torch.autocast(device.type, dtype):
         plain = layer(x, rotary, attention) - x
-        fused = block.block(layer, x, rotary, attention, None, StepOptions(is_graphed=graphed)) - x
+        fused = block.block(layer, x, rotary, attention, step=StepOptions(is_graphed=graphed)) - x
     inputs = (x, *layer.parameters()) if backward else ()
     _check(_with_gradients(fused, inputs), _with_gradients(plain, inputs))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from palm_flash.data import chat
+from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.fast.decode import serve
 from palm_flash.generation.loop import ENDED, Chunks, Request, Step, plain_decode, until_ended, until_full
 from palm_flash.generation.sampling import Sampling
@@ -82,6 +83,12 @@ class Call:
         # Checked where they are, which for tokens on the CPU spares a wait for the GPU.
         self.prompt, self.mask = check_tokens(torch.atleast_2d(self.prompt), mask, config.num_tokens)
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.palm.tokenizer is None:
+            raise ValueError("text prompts and stop strings need a tokenizer; set palm.tokenizer, or give token ids")
+        return self.palm.tokenizer
+
     def prompts(self) -> list[list[int]]:
         """The real tokens before each row's new ones."""
         rows = self.prompt if self.mask is None else (row[real] for row, real in zip(self.prompt, self.mask))
@@ -94,24 +101,22 @@ class Call:
             limits = torch.tensor(self.max_new_tokens).repeat_interleave(self.num_samples)
             pieces = until_full(pieces, limits.to(self.device))
         if self.stop:
-            pieces = until_stopped(pieces, self.palm.tokenizer, self.prompts(), self.stop)
+            pieces = until_stopped(pieces, self.tokenizer, self.prompts(), self.stop)
         limit = self.palm.metadata.get("trained_length")
         longest = self.prompt.shape[1] + self.new_tokens + (self.cache.used if self.cache else 0)
         return self._watched(pieces, limit) if limit and longest > limit and self.palm not in _warned else pieces
 
     def _read_texts(self) -> None:
-        tokenizer, self.stop = self.palm.tokenizer, as_strings(self.stop, "stop")
+        self.stop = as_strings(self.stop, "stop")
         if "" in self.stop:
             raise ValueError("a stop string is empty, so it would end every text at once; remove it")
         texts = as_strings(self.prompt, "a prompt that is no tensor") if self.is_text else []
-        if tokenizer is None and (self.is_text or self.stop):
-            raise ValueError("text prompts and stop strings need a tokenizer; set palm.tokenizer, or give token ids")
         if self.is_text:
             if not texts or self.mask is not None:
                 raise ValueError("give at least one prompt; as text it needs no mask")
             layout = chat.layout_of(self.palm.metadata)
-            self.prompt, self.mask = padded([prompt_tokens(tokenizer, text, layout) for text in texts])
-            self.eos_token = tokenizer.eos_token if self.eos_token is None else self.eos_token
+            self.prompt, self.mask = padded([prompt_tokens(self.tokenizer, text, layout) for text in texts])
+            self.eos_token = self.tokenizer.eos_token if self.eos_token is None else self.eos_token
 
     def _length(self) -> int:
         if (self.seq_len is None) == (self.max_new_tokens is None):

@@ -56,7 +56,7 @@ def generate(
     if call.is_text:
         lengths = real.sum(dim=1).tolist()
         results = [[row[:n] for row, n in zip(result.tolist(), lengths)] for result in results]
-        results[0] = [completion(call.palm.tokenizer, *row, call.stop) for row in zip(call.prompts(), results[0])]
+        results[0] = [completion(call.tokenizer, *row, call.stop) for row in zip(call.prompts(), results[0])]
     results = [result[0] if call.is_flat else result for result in results]
     return tuple(results) if return_logprobs else results[0]
 
@@ -81,7 +81,7 @@ def stream(
     with closing(_in_eval_mode(palm, call.pieces())) as pieces:
         if call.is_text:
             tokens = (token for piece in pieces for token in piece[0].tolist())
-            yield from stream_text(call.palm.tokenizer, call.prompts()[0], tokens, call.stop)
+            yield from stream_text(call.tokenizer, call.prompts()[0], tokens, call.stop)
         else:
             for piece in pieces:
                 yield piece[0] if call.is_flat else piece.where(piece != ENDED, pad_value)

@@ -26,7 +26,8 @@ from palm_flash.runtime.dtypes import as_input_of
 from palm_flash.runtime.quantized import project  # project(linear, x) is linear(x), also for a quantized one
 
 # (q, k, v) -> softmax(q k^T / sqrt(D)) v, as `attention/reference.py` spells out. Masks and caches are the caller's.
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+# With `window=N`, each query reads only the latest N keys.
+Attention = Callable[..., Tensor]
 
 
 class ParallelBlock(nn.Module):

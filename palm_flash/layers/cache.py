@@ -1,6 +1,7 @@
 """The keys and values of the tokens seen so far. One key/value head makes it H times smaller than usual."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,13 +46,13 @@ class KVCache:
     def with_history(self, attention: Attention, layer: int) -> Attention:
         """`attention` with this layer's earlier keys and values in front of the new ones, which it stores."""
 
-        def cached(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def cached(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
             keys, values = self.store[layer, :, :, None, : self.used]
             start = self.used - k.shape[2]
             keys[:, :, start:], values[:, :, start:] = k.detach(), v.detach()
             if start == 0:
-                return attention(q, k, v)
-            return attention(q, keys.to(q), values.to(q))
+                return attention(q, k, v, **options)
+            return attention(q, keys.to(q), values.to(q), **options)
 
         return cached
 

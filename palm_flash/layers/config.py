@@ -69,7 +69,7 @@ class PaLMConfig:
         check_range(self, "depth", 1, MAX_DEPTH + 1, whole=True)
         check_range(self, "attn_dropout ff_dropout residual_dropout", 0, 1)
         check_range(self, "z_loss", 0)
-        check_range(self, "embed_scale", 1e-6)
+        check_range(self, "embed_scale", 1e-6, 1e12)  # beyond that, the first norm overflows
         check_range(self, "rotary_xpos_scale_base", 1)
         check_range(self, "cross_entropy_ignore_index", -(2**63), 2**63, whole=True)
         for name in ("causal", "qk_rmsnorm", "flash_attn"):

@@ -43,7 +43,7 @@ class Rows:
         self.mask = None if mask is None else self.gather(mask)
         self.span = tokens.shape[1]  # no position reaches it
         self.positions = torch.arange(self.span, device=tokens.device)
-        self.options = {
+        self.options: dict[str, Any] = {
             "causal": config.causal,
             "mask": None if config.causal else self.mask,
             "dropout": config.attn_dropout if palm.training else 0.0,
@@ -86,7 +86,12 @@ class RingRows(Rows):
         self.options = {"causal": palm.config.causal, "group": group, "fixed_shapes": palm.fixed_shapes}
 
     def attention(self, layer: int) -> Attention:
-        return partial(ring_attention, **self.options, compare_ranks=False)
+        def attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+            if window is not None:
+                raise ValueError("ring attention takes no window; leave context_parallel at 1")
+            return ring_attention(q, k, v, **self.options, compare_ranks=False)
+
+        return attention
 
 
 class Packing(NamedTuple):

@@ -25,12 +25,13 @@ def key_mask(kind, S):
     return {"none": None, "right": real, "left": real.flip(1)}[kind]
 
 
-def textbook(q, k, v, causal, mask):
+def textbook(q, k, v, causal, mask, window=None):
     """One query at a time, over just the keys it may see."""
     T, S = q.shape[2], k.shape[2]
     out = torch.zeros_like(q)
     for b, t in itertools.product(range(len(q)), range(T)):
         seen = [s for s in range(S) if (mask is None or mask[b, s]) and (not causal or s <= t + S - T)]
+        seen = seen[-(window or S) :]
         out[b, :, t] = (q[b, :, t] @ k[b, 0, seen].T / q.shape[3] ** 0.5).softmax(-1) @ v[b, 0, seen]
     return out
 
@@ -184,3 +185,12 @@ def test_mistakes_are_named():
         attend(q, k, v, dropout=1.0)
     with pytest.raises(ValueError, match=r"'cudnn' cannot run here: it does not run on cpu"):
         attend(q, k, v, backend="cudnn")
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("kind", ["none", "holes", "left"])
+@pytest.mark.parametrize(("T", "S"), [(9, 9), (1, 9), (4, 9), (9, 6)])
+def test_a_window_is_the_latest_real_keys(device, backend, kind, T, S):
+    qkv, mask = inputs(T, S), key_mask(kind, S)
+    out = attend(*(t.to(device) for t in qkv), True, mask, backend=backend, window=3)
+    assert relative_error(out, textbook(*qkv, True, mask, 3)) < TOLERANCE[torch.float32]

@@ -9,7 +9,7 @@ from palm_flash.data.tokenizer import load_tokenizer
 @pytest.fixture(autouse=True)
 def own_folder_and_no_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("palm_flash.training.monitor.Monitor.draw_curves", lambda self: None)
+    monkeypatch.setattr("palm_flash.runs.monitor.Monitor.draw_curves", lambda self: None)
     monkeypatch.setattr("palm_flash.checkpoint.hub.require", lambda *_: pytest.fail("the Hub was asked"))
 
 

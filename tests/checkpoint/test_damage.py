@@ -125,10 +125,12 @@ def test_any_value_in_any_setting_gives_a_working_model_or_one_line(tokens):
     RewardModel(small_palm(depth=1), num_binned_output=2).save_pretrained("model")
     header = json.loads(Path("model/config.json").read_text())
     for owner, key in list(places(header)):
-        original = owner[key]
+        original, scores = owner[key], []
         for owner[key] in ODD_VALUES:
             Path("model/config.json").write_text(json.dumps(header))
-            refused(lambda: RewardModel.from_pretrained("model").score(tokens[:1, :2]))
+            refused(lambda: scores.append(RewardModel.from_pretrained("model").score(tokens[:1, :2])))  # noqa: B023
+            assert all(score.shape == (1,) and score.isfinite().all() for score in scores), (key, owner[key])
+        assert len(scores) < len(ODD_VALUES), f"{key} takes any value"
         owner[key] = original
 
 

@@ -14,7 +14,7 @@ from palm_flash.cli import main
 from palm_flash.cli.export import run_export
 from palm_flash.data import chat
 from palm_flash.data.tokenizer import ByteTokenizer
-from palm_flash.training.run_folder import RunFolder
+from palm_flash.runs.folder import RunFolder
 
 TEXTS = ["ÿ aÿ Ā", " the  fox , isn't\r\n\t", "<|endoftext|> and </s>", "日本語 🙂", "".join(map(chr, range(0x900)))]
 

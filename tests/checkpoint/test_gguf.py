@@ -14,7 +14,7 @@ import torch
 from support import ROOT, small_palm
 
 from palm_flash.checkpoint.export import export
-from palm_flash.checkpoint.vocabulary import PRE_TOKENIZERS
+from palm_flash.checkpoint.vocabulary import NFC, PRE_TOKENIZERS, byte_definition
 from palm_flash.cli import main
 from palm_flash.data import chat
 from palm_flash.data.bpe import save_bpe, train_bpe
@@ -23,6 +23,7 @@ from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
 gguf = pytest.importorskip("gguf")
 PROSE = (ROOT / "README.md").read_text(encoding="utf-8")
 TEXTS = ["ÿ aÿ Ā þþ", " the  fox , isn't WE'LL\r\n\t", "12345 + 67.890 = ٣", "日本語 🙂", "a\x00b\n\n\n c  ", PROSE]
+ADDED = byte_definition()["added_tokens"][0] | {"id": 281, "content": "<mask>", "special": False}
 EXACT = "--cache-type-k f32 --cache-type-v f32 --flash-attn off"  # by default it rounds keys and values to fp16
 
 
@@ -128,6 +129,7 @@ def test_the_server_cuts_words_as_each_other_known_tokenizer_does(serve, cuts, w
     ("change", "cause"),
     [
         ({"normalizer": {"type": "Lowercase"}}, "changes a text"),
+        *(({"added_tokens": [ADDED | {way: True}]}, "finds the token") for way in ("lstrip", "rstrip", "single_word")),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "is no byte-level BPE"),
         (
             {
@@ -161,3 +163,25 @@ def test_no_file_is_replaced_and_a_failed_write_leaves_none(monkeypatch):
     with pytest.raises(FileNotFoundError):
         export(palm.saved(), "new.gguf")
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("mine.GGUF", "mine")]
+
+
+def test_a_full_disk_is_named(monkeypatch):
+    def short_write(writer):
+        raise OSError("8192 requested and 1000 written")  # all that NumPy says
+
+    palm = small_palm(num_tokens=256)
+    palm.tokenizer = ByteTokenizer()
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensors_to_file", short_write)
+    with pytest.raises(OSError, match=r"could not write new\.gguf: the disk or your quota is full"):
+        export(palm.saved(), "new.gguf")
+
+
+def test_a_tokenizer_that_normalizes_to_nfc_is_exported_with_a_warning(serve, capsys, recwarn):
+    Path("tokenizer.json").write_text(
+        json.dumps(json.loads(make_tokenizer("bpe").backend.to_str()) | {"normalizer": NFC})
+    )
+    palm = small_palm(num_tokens=600)
+    palm.tokenizer = load_tokenizer("tokenizer.json")
+    post = serve(palm)
+    assert "send it NFC" in capsys.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert all(post("tokenize", content=text)["tokens"] == palm.tokenizer.encode(text) for text in TEXTS)

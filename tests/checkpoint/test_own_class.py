@@ -129,6 +129,9 @@ def test_the_auxiliary_loss_is_added_once_to_the_mean_and_not_to_the_sum(tokens)
     total, count = palm.summed_loss(tokens)
     assert palm(tokens, return_loss=True).item() == pytest.approx((total / count).item() + 32)
     assert PaLM(**SIZES).auxiliary_loss() is None
+    palm.register_forward_hook(lambda module, inputs, loss: 2 * loss)  # training then has to call the model
+    assert palm.outputs().summed_loss(tokens)[0].item() == pytest.approx(2 * total.item())
+    assert palm.auxiliary_loss() == 32
 
 
 def test_weights_that_a_subclass_ties_come_back_tied(tokens):
@@ -177,6 +180,22 @@ def test_export_refuses_a_hook_and_an_edit_to_the_source(monkeypatch):
     monkeypatch.setattr("palm_flash.layers.block.rotate", lambda q, k, table: (q, k))
     with pytest.raises(ValueError, match=r"cannot be exported.*block.rotate was replaced"):
         export(small_palm().saved(), "out")
+
+
+def test_a_subclass_that_changes_only_the_loss_is_exported():
+    class Weighted(PaLM):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.register_buffer("weights", torch.ones(256))
+
+        def cross_entropy(self, hidden, targets):
+            return 2 * super().cross_entropy(hidden, targets)
+
+        def auxiliary_loss(self):
+            return self.weights.sum()
+
+    export((palm := randomized(Weighted(**SIZES))).saved(), "out")
+    assert torch.equal(PaLM.from_pretrained("out").layers[0].proj_in.weight, palm.layers[0].proj_in.weight)
 
 
 def with_peft(palm):

@@ -13,7 +13,7 @@ from support import ROOT, randomized, small_palm
 from palm_flash import PaLM, RewardModel
 from palm_flash.checkpoint.export import export
 from palm_flash.data.tokenizer import ByteTokenizer
-from palm_flash.training.run_folder import RunFolder
+from palm_flash.runs.folder import RunFolder
 
 
 def small_reward(palm=None, **options):

@@ -17,6 +17,7 @@ from palm_flash.fast.train.update import updating
 from palm_flash.layers.lora import LoRA
 from palm_flash.layers.norm import LayerNorm
 from palm_flash.runtime.memory import CHUNK_LOGITS
+from palm_flash.tasks.shared.policy import response_loss
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Loss, Task
@@ -339,3 +340,32 @@ def test_the_plain_loss_in_chunks_equals_the_sweep(device, monkeypatch):
         total = model(tokens, return_loss=True) + (logprobs * tokens).mean()
         results.append((total, entropy, *torch.autograd.grad(total, list(model.parameters()))))
     assert max(map(relative_error, *results)) < 1e-4
+
+
+@pytest.mark.parametrize("stage", ["pretraining", "sft"])
+def test_a_subclasses_cross_entropy_gets_the_whole_batch_once(stage, monkeypatch):
+    class ByPosition(PaLM):
+        def cross_entropy(self, hidden, targets):
+            seen.append(targets)
+            return super().cross_entropy(hidden, targets.where(torch.arange(targets.shape[1]) % 2 == 0, -1)) + 100
+
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 400)
+    palm, tokens, seen = small_palm(), torch.randint(50, (3, 10)), []
+    logprobs = palm(tokens).log_softmax(dim=-1)[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
+    palm.__class__, prompt = ByPosition, (torch.arange(10) < 3).expand(3, 10)
+    if stage == "sft":
+        loss = response_loss(palm, {"tokens": tokens, "mask": torch.ones_like(prompt), "prompt_mask": prompt})
+    else:
+        loss = palm.summed_loss(tokens)[0]
+    assert [len(targets) for targets in seen] == [3]
+    assert loss.item() == pytest.approx(100 - logprobs[:, 2 * (stage == "sft") :: 2].sum().item())
+
+
+@pytest.mark.parametrize(
+    "kind", [PaLM, type("Doubled", (PaLM,), {"cross_entropy": lambda *a: 2 * PaLM.cross_entropy(*a)})]
+)
+def test_the_compiler_takes_a_loss_whole(kind):
+    torch.compiler.reset()
+    palm, tokens = kind(num_tokens=50, dim=32, depth=1), torch.randint(50, (2, 8))
+    compiled = torch.compile(palm, fullgraph=True, backend="eager")
+    assert compiled(tokens, return_loss=True).item() == pytest.approx(palm(tokens, return_loss=True).item())

@@ -132,7 +132,6 @@ def test_a_diverged_model_prints_nothing(palm, run, capsys, command, value):
         ("generate --prompt caf\udce9", "UTF-8"),
         ("generate --prompt a --prompts prompts.txt", "either --prompt or --prompts"),
         ("generate --columns prompt=title", "give it as --prompts"),
-        ("generate --best-of 4", "need --reward"),
         ("generate --best-of 2 --num-samples 3 --reward mine:f", "at least 3"),
         ("generate --num-samples 1000000000000", "num.samples"),
         ("generate --prompt a --eos-token 256", "out of range"),
@@ -146,12 +145,12 @@ def test_a_mistake_gets_one_line(run, capsys, words, message):
     assert "\n" not in str(stop.value) and not capsys.readouterr().out
 
 
-def replies_by_full_passes(palm, layout, turns):
+def replies_by_full_passes(palm, layout, turns, **options):
     messages = [chat.Message("system", "Be brief")]
     for turn in turns:
         messages.append(chat.Message("user", turn))
         ids = torch.tensor(chat.prompt_ids(messages, palm.tokenizer, layout))
-        reply = palm.tokenizer.decode(palm.generate(prompt=ids, max_new_tokens=8, temperature=0).tolist())
+        reply = palm.tokenizer.decode(palm.generate(prompt=ids, max_new_tokens=8, temperature=0, **options).tolist())
         messages.append(chat.Message("assistant", reply))
     return [message.content for message in messages[2::2]]
 
@@ -192,7 +191,30 @@ def test_chat_drops_the_oldest_turns_and_says_so_but_keeps_the_system_text(palm,
 
 @pytest.mark.parametrize(("layout", "written"), [(2, b" a\n\nHuman: b\xff"), (1, b" a\n\nHuman: b")])
 def test_a_reply_ends_at_the_end_token_or_in_the_first_layout_at_the_next_turn(palm, layout, written):
-    script, palm.metadata = iter(written), {"chat": layout}
-    palm.register_forward_hook(lambda module, inputs, logits: logits + 1e4 * (torch.arange(256) == next(script)))
-    talk = Conversation(palm)
+    palm.metadata = {"chat": layout}
+    talk = Conversation(scripted(palm, written))
     assert "".join(talk.reply("Hi")) == {1: "a", 2: "a\n\nHuman: b"}[layout] == talk.turns[-1].content and talk.ended
+
+
+def scripted(palm, text):
+    script = iter(text)
+    palm.register_forward_hook(lambda module, inputs, logits: logits + 1e4 * (torch.arange(256) == next(script)))
+    return palm
+
+
+@pytest.mark.parametrize(("second", "dropped"), [("b" * 19, 0), ("b" * 30, 1)])
+def test_history_gives_way_only_when_the_reply_needs_the_room(palm, second, dropped):
+    talk = Conversation(scripted(palm, f" a\xff {second}\xff".encode("latin-1")), seq_len=72)
+    assert ["".join(talk.reply(turn)) for turn in ("Hi", "Ho")] == ["a", second]
+    assert talk.ended and talk.dropped == dropped and len(talk.turns) == 4 - 2 * dropped
+
+
+def test_a_chats_repetition_penalty_counts_the_earlier_turns(palm):
+    talk = Conversation(palm, "Be brief", max_new_tokens=8, sampling=Sampling(0, repetition_penalty=9.0))
+    expected = replies_by_full_passes(palm, 2, TURNS, repetition_penalty=9.0)
+    assert ["".join(talk.reply(turn)) for turn in TURNS] == expected != replies_by_full_passes(palm, 2, TURNS)
+
+
+def test_chat_shows_escape_codes_as_text(run, monkeypatch):
+    monkeypatch.setattr(Conversation, "reply", lambda self, text: ["\x1b[2J\x9b\r", "é\t\n"])
+    assert run("chat", stdin="Hi\n").out == r"\x1b[2J\x9b\r" + "é\t\n\n"

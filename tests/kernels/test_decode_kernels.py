@@ -2,7 +2,9 @@ import pytest
 import torch
 from support import TOLERANCE, chi_square_excess, relative_error, small_palm
 
+from palm_flash import attend
 from palm_flash.fast.decode import serve as graph
+from palm_flash.fast.decode.own_decoder import StaticCache
 from palm_flash.generation.loop import Request
 from palm_flash.generation.sampling import Sampling, probabilities
 from palm_flash.runtime.quantized import Int8Linear
@@ -71,7 +73,7 @@ def draw(logits, rows, sampling):
 @pytest.mark.parametrize(
     "sampling", [Sampling(0.8), Sampling(1.5, top_k=5), Sampling(top_p=0.7), Sampling(2.0, 9, 0.8)]
 )
-def test_sampled_frequencies_match_the_twin(device, kernel_dtype, sampling, V):
+def test_sampled_frequencies_match_the_plain_sampler(device, kernel_dtype, sampling, V):
     logits = torch.randn(V) - 10
     logits[torch.randperm(V)[:12]] = torch.randn(12) + 3
     for dtype in (torch.float32, kernel_dtype) if device.type == "cuda" else (kernel_dtype,):
@@ -91,3 +93,12 @@ def test_temperature_and_min_p_decide_how_many_tokens_are_drawn(device, kernel_d
 def test_the_sharpest_settings_are_greedy(device, kernel_dtype, sampling):
     logits = torch.randn(20_001, device=device) * 30
     assert (draw(logits, 2, sampling) == logits.argmax()).all()
+
+
+@pytest.mark.parametrize("window", [None, 1, 4])
+def test_an_edited_models_step_attends_as_the_plain_cache_does(device, kernel_dtype, window):
+    store, lengths = torch.randn(1, 2, 2, 16, 32, device=device), torch.tensor([9, 2], device=device).int()
+    q, k, v = (torch.randn(2, heads, 1, 32, device=device) for heads in (3, 1, 1))
+    out = StaticCache(store, lengths).with_history(None, 0)(q, k, v, window=window)
+    real = torch.arange(16, device=device) <= lengths[:, None]
+    assert relative_error(out, attend(q, *store[0, :, :, None], True, real, backend="reference", window=window)) < 1e-5

@@ -35,10 +35,10 @@ class StaticCache(KVCache):
         return functools.partial(_attend, self.store[layer], self.lengths)
 
 
-def _attend(store: Tensor, lengths: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(store: Tensor, lengths: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
     from palm_flash.fast.decode.kernels.attend import append_and_attend
 
-    return append_and_attend(q, k, v, store, lengths)
+    return append_and_attend(q, k, v, store, lengths, window or 0)
 
 
 class OwnDecoder(Buffers):

@@ -43,7 +43,7 @@ def takes(x: Tensor) -> bool:
 
 def block(
     layer: Any, x: Tensor, rotary: Tensor, attention: Callable[..., Tensor], adapter: Adapter | None = None,
-    step: StepOptions = NO_STEP,
+    *, step: StepOptions = NO_STEP,
 ) -> Tensor:  # fmt: skip
     config: PaLMConfig = layer.config
     dropout, residual_dropout = (config.ff_dropout, config.residual_dropout) if layer.training else (0.0, 0.0)

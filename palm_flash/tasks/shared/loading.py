@@ -18,7 +18,7 @@ from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel, merge_default_scope
 from palm_flash.tasks.shared import quantization
 from palm_flash.tasks.shared.quantization import Method, dequantize
-from palm_flash.tasks.shared.user_code import palm_class
+from palm_flash.training.user_code import palm_class
 
 
 def load_for_text(

@@ -12,7 +12,7 @@ from torch import Tensor
 @triton.jit
 def _attend(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, out: tl.tensor,
-    capacity: int, H: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr,
+    capacity: int, H: tl.constexpr, D: tl.constexpr, WIDE: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channel = tl.arange(0, WIDE)[None, :]
@@ -24,7 +24,10 @@ def _attend(
         tl.store(keys + length * D, key, inside)
         tl.store(values + length * D, value, inside)
     top, mass, total = tl.sum(query * key.to(tl.float32)), 1.0, value.to(tl.float32)  # an online softmax
-    for start in range(0, length, KEYS):
+    first = 0
+    if WINDOW > 0:
+        first = tl.maximum(length - (WINDOW - 1), 0)
+    for start in range(first, length, KEYS):
         slot = start + tl.arange(0, KEYS)[:, None]
         old_keys = tl.load(keys + slot * D, inside & (slot < length), 0.0).to(tl.float32)
         old_values = tl.load(values + slot * D, inside & (slot < length), 0.0).to(tl.float32)
@@ -37,9 +40,10 @@ def _attend(
 
 
 @torch.library.custom_op("palm_flash::append_and_attend", mutates_args=())
-def append_and_attend(q: Tensor, k: Tensor, v: Tensor, store: Tensor, lengths: Tensor) -> Tensor:
+def append_and_attend(q: Tensor, k: Tensor, v: Tensor, store: Tensor, lengths: Tensor, window: int) -> Tensor:
     """q is (B, H, 1, D). k and v (B, 1, 1, D) go into `store` (2, B, capacity, D) at each row's length.
 
+    A `window` over 0 is the most keys to read, the new one included.
     The compiler is not told of that write. Nothing else in a block reads the cache, and it would copy all of it.
     """
     (_, B, capacity, D), H = store.shape, q.shape[1]
@@ -47,10 +51,11 @@ def append_and_attend(q: Tensor, k: Tensor, v: Tensor, store: Tensor, lengths: T
         raise ValueError(f"the cache holds one key/value head of size {D}, which cannot take {tuple(k.shape)}")
     out, wide = q.new_empty(q.shape), triton.next_power_of_2(D)
     new = q.contiguous(), k.contiguous(), v.contiguous()
-    _attend[(B, H)](*new, store[0], store[1], lengths, out, capacity, H, D, wide, max(32768 // wide, 1), num_warps=16)
+    keys = max(32768 // wide, 1)
+    _attend[(B, H)](*new, store[0], store[1], lengths, out, capacity, H, D, wide, keys, window, num_warps=16)
     return out
 
 
 @append_and_attend.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, store: Tensor, lengths: Tensor) -> Tensor:
+def _(q: Tensor, k: Tensor, v: Tensor, store: Tensor, lengths: Tensor, window: int) -> Tensor:
     return q.new_empty(q.shape)
