@@ -84,6 +84,12 @@ def with_tuples(config_class: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {name: tuple(settings[name]) for name in tuples if isinstance(settings.get(name), list)}
 
 
+def json_only(settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings` without the values that config.json cannot hold."""
+    kept = {name: json_only(value) if name == "palm" else value for name, value in settings.items()}
+    return {name: value for name, value in kept.items() if _is_json(value)}
+
+
 def flat(settings: dict[str, Any]) -> dict[str, Any]:
     """A reward model's settings together with its PaLM's."""
     return settings.get("palm", {}) | {name: value for name, value in settings.items() if name != "palm"}
@@ -96,6 +102,13 @@ def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
     if "palm" in settings:
         new["palm"] = settings["palm"] | {name: changes[name] for name in changes.keys() - settings.keys()}
     return new
+
+
+def _is_json(value: Any) -> bool:
+    """Whether `value` comes back from config.json as it is, but for tuples as lists."""
+    if isinstance(value, dict):
+        return all(type(key) is str and _is_json(each) for key, each in value.items())
+    return all(map(_is_json, value)) if type(value) in (list, tuple) else isinstance(value, int | float | str | None)
 
 
 def _on_meta(kind: Any, settings: dict[str, Any]) -> Any:

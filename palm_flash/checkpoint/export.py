@@ -110,7 +110,7 @@ def _with_tokenizer(saved: Saved, folder: Path) -> Saved:
         raise ValueError(f"its end token is {config['eos_token']!r}, and palm-flash would take {end!r}")
     path = folder / "chat_template.jinja"
     template = path.read_text(encoding="utf-8") if path.is_file() else config.get("chat_template")
-    layout = next((layout for layout in (1, 2) if chat.template(layout) == template), None)
+    layout = chat.layout_of_template(template)
     if layout is None and template is not None:
         warnings.warn(f"{folder} has a chat template of its own, and palm-flash will use its own layout", stacklevel=2)
     changed = {"chat": layout} if layout not in (None, chat.layout_of(saved.metadata)) else {}

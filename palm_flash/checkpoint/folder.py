@@ -38,13 +38,6 @@ def int8_names(tensors: dict[str, Tensor]) -> list[str]:
     return [name for name, _, part in keys if part == "weight" and name.endswith(PROJECTIONS)]
 
 
-def is_json(value: Any) -> bool:
-    """Whether `value` comes back from config.json as it is, but for tuples as lists."""
-    if isinstance(value, dict):
-        return all(type(key) is str and is_json(each) for key, each in value.items())
-    return all(map(is_json, value)) if type(value) in (list, tuple) else isinstance(value, int | float | str | None)
-
-
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in plain.items()}
@@ -100,7 +93,7 @@ def write_model(folder: Path, saved: Saved) -> None:
     added = {name: value for name, value in optional.items() if value}
     header = {"format_version": 2 if added else 1, "kind": saved.kind, "config": saved.config, "tokenizer": tokenizer}
     header |= added
-    (folder / "config.json").write_text(json.dumps(header, indent=2, default=repr) + "\n")
+    (folder / "config.json").write_text(json.dumps(header, indent=2) + "\n")
 
 
 def model_folder(path: Path) -> Path:

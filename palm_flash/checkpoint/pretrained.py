@@ -11,9 +11,9 @@ from torch import nn
 
 from palm_flash.checkpoint import building
 from palm_flash.checkpoint.atomic import replacing
-from palm_flash.checkpoint.building import assign, changed, empty, empty_like, flat, for_real, holds_unsaved_tensors
+from palm_flash.checkpoint.building import empty, empty_like, flat, json_only
 from palm_flash.checkpoint.export import is_export, read_export
-from palm_flash.checkpoint.folder import Saved, check_replaceable, int8_names, is_json, read_model, write_model
+from palm_flash.checkpoint.folder import Saved, check_replaceable, int8_names, read_model, write_model
 from palm_flash.checkpoint.hub import locate
 from palm_flash.checkpoint.peer import from_peer, is_peer
 from palm_flash.checkpoint.state_dict import check_dtypes, check_scales, check_tensors, read_state_dict
@@ -62,10 +62,11 @@ class Pretrained(nn.Module, ABC):
     def saved(self) -> Saved:
         """What a run stores. It refuses no layer that can be trained through, so that no run loses its result."""
         swapped = None if (rebuilt := empty_like(self)) is None else swapped_layer(self, rebuilt)
-        if odd := next((name for name, value in flat(self.settings()).items() if not is_json(value)), None):
-            swapped = f"the option {odd} is no number, string, list or dictionary"
+        settings = json_only(self.settings())
+        if lost := flat(self.settings()).keys() - flat(settings).keys():
+            swapped = f"the option {min(lost)} is no number, string, list or dictionary"
         own = self.architecture(), dict(self.metadata), self.edit, swapped
-        return Saved(self.kind, self.settings(), stored_tensors(self), self.tokenizer, *own)
+        return Saved(self.kind, settings, stored_tensors(self), self.tokenizer, *own)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder. It may replace an earlier one, but never a run or another library's model."""
@@ -122,14 +123,14 @@ class Pretrained(nn.Module, ABC):
             raise ValueError(f"{source} {cause}; build the model as it was, and call its load()")
         model = empty(cls, saved, source)
         if changes:
-            model = empty(cls, replace(saved, config=changed(model.settings(), changes)), source)
+            model = empty(cls, replace(saved, config=building.changed(model.settings(), changes)), source)
         model._check_class(saved, source)
         make_int8(model, int8_names(saved.tensors))
         check_tensors(saved.tensors, model.state_dict(), _as_saved(source, saved))
-        if to != "meta" and holds_unsaved_tensors(model):
-            model = for_real(cls, model.settings())
+        if to != "meta" and building.holds_unsaved_tensors(model):
+            model = building.for_real(cls, model.settings())
             make_int8(model, int8_names(saved.tensors))
-        assign(model, {key: tensor.to(to, copy=True) for key, tensor in saved.tensors.items()})
+        building.assign(model, {key: tensor.to(to, copy=True) for key, tensor in saved.tensors.items()})
         model._set_tokenizer(saved.tokenizer)
         model.metadata = saved.metadata
         return model.eval()
@@ -140,7 +141,7 @@ class Pretrained(nn.Module, ABC):
         The model keeps its device, dtype and mode. If it could not give the saved model's outputs, nothing changes
         and the error names the arguments to build it with.
         """
-        own = flat(self.settings())
+        own = flat(json_only(self.settings()))
         saved = self._read(path, own, gamma, reward_lora_scope)
         settings = empty(type(self), saved, path).settings() if saved.config else {}
         theirs = flat(settings) if saved.config else own

@@ -49,7 +49,8 @@ def choose(palm: "PaLM", tokens: Tensor, cache: KVCache | None = None, packed: b
 
 def cross_entropy(palm: "PaLM", hidden: Tensor, targets: Tensor) -> Tensor:
     """`palm.cross_entropy(hidden, targets)`, which unless it is edited never holds all the logits."""
-    if _has_own_loss(palm):  # it may weigh positions or rows, so it gets the whole batch at once
+    is_edited = _has_own_loss(type(palm)) if torch.compiler.is_compiling() else edits.loss_edit(palm)
+    if is_edited:  # it may weigh positions or rows, so it gets the whole batch at once
         return palm.cross_entropy(hidden, targets)
     if head_fallback(palm, hidden.device) is None:
         return loss.summed_cross_entropy(hidden, palm.head_weight(), targets, palm.config.z_loss, palm.step_options)
@@ -157,11 +158,12 @@ def _switched_off(palm: "PaLM") -> str | None:
     return None if palm.use_fast_paths else "use_fast_paths is False"
 
 
-def _has_own_loss(palm: "PaLM") -> bool:
-    return edits.loss_edit(palm) is not None
+def _has_own_loss(kind: Any) -> bool:
+    """`edits.loss_edit` for `torch.compile`, which can pass a class, but no module, to what it does not trace."""
+    return kind.cross_entropy.__module__ != "palm_flash.palm" or source.edit("the loss") is not None
 
 
-_has_own_loss._dynamo_marked_constant = True  # type: ignore[attr-defined]  # `torch.compile` asks, and does not trace
+_has_own_loss._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _call(layer: nn.Module, *inputs: Any) -> Tensor:

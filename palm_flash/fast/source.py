@@ -18,8 +18,9 @@ from typing import Any
 
 # The files whose functions are followed. Of any other function, only the name counts.
 PLAIN_FILES = (
-    *("palm_flash.palm", "palm_flash.layers.", "palm_flash.runtime.", "palm_flash.generation.sampling"),
+    *("palm_flash.palm", "palm_flash.layers.", "palm_flash.runtime."),
     *("palm_flash.attention.dispatch", "palm_flash.attention.reference", "palm_flash.attention.sdpa"),
+    *("palm_flash.generation.loop", "palm_flash.generation.sampling"),
 )
 # Where each part starts, by module. A method that is reached through an object, as in `self.norm(x)`, is listed here.
 PARTS = {
@@ -34,24 +35,24 @@ PARTS = {
     },
     "PaLM.forward": {"palm_flash.palm": "PaLM.__call__ PaLM.forward PaLM.checked"},
     "the hidden states": {
-        "palm_flash.palm": "PaLM.hidden_states PaLM.adapters PaLM.next_logits",
+        "palm_flash.palm": "PaLM.hidden_states PaLM.adapters PaLM._scope PaLM.next_logits",
         "palm_flash.layers.cache": "KVCache",
     },
     "the logits": {"palm_flash.palm": "PaLM.head_weight PaLM.logits"},
     "the loss": {"palm_flash.palm": "PaLM.cross_entropy", "torch.nn.functional": "cross_entropy"},
     "the log-probabilities": {"palm_flash.layers.loss": "logprobs_of"},
-    "sampling": {"palm_flash.generation.sampling": "sample"},
+    "sampling": {"palm_flash.generation.loop": "plain_decode"},
 }
 # These vouch that the kernels and the exporter compute what the plain code does. If you have edited the model, leave
 # them alone: the difference is what makes your code run. With new digests, the kernels would ignore your edit.
 SHIPPED = {
     "the blocks": "bf75386d2e26c9e5",
     "PaLM.forward": "93f2b94ade0710e4",
-    "the hidden states": "81d2473347ccb310",
+    "the hidden states": "cbd0f80f1ff0748b",
     "the logits": "a96757200b21d039",
     "the loss": "841be2a7daf4c2ef",
     "the log-probabilities": "b08a5476dee574a0",
-    "sampling": "912c445dcaa9fedb",
+    "sampling": "cdbd27d31b52823e",
 }
 IGNORED_FIELDS = ("annotation", "returns", "type_comment", "kind", "ctx")
 

@@ -23,7 +23,8 @@ from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
 gguf = pytest.importorskip("gguf")
 PROSE = (ROOT / "README.md").read_text(encoding="utf-8")
 TEXTS = ["ÿ aÿ Ā þþ", " the  fox , isn't WE'LL\r\n\t", "12345 + 67.890 = ٣", "日本語 🙂", "a\x00b\n\n\n c  ", PROSE]
-ADDED = byte_definition()["added_tokens"][0] | {"id": 281, "content": "<mask>", "special": False}
+END = byte_definition()["added_tokens"][0] | {"id": 280}
+MASK = END | {"id": 281, "content": "<mask>", "special": False}
 EXACT = "--cache-type-k f32 --cache-type-v f32 --flash-attn off"  # by default it rounds keys and values to fp16
 
 
@@ -129,7 +130,7 @@ def test_the_server_cuts_words_as_each_other_known_tokenizer_does(serve, cuts, w
     ("change", "cause"),
     [
         ({"normalizer": {"type": "Lowercase"}}, "changes a text"),
-        *(({"added_tokens": [ADDED | {way: True}]}, "finds the token") for way in ("lstrip", "rstrip", "single_word")),
+        *(({"added_tokens": [END, MASK | {way: True}]}, "finds") for way in ("lstrip", "rstrip", "single_word")),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "is no byte-level BPE"),
         (
             {

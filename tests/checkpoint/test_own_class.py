@@ -122,6 +122,9 @@ def test_an_option_of_a_subclass_constructor_is_restored_or_refused_by_name():
         Shifted(shift=2.0, **SIZES).load("default")
     with pytest.raises(ValueError, match="the option squash"):
         Shifted(squash=torch.tanh, **SIZES).save_pretrained("squashed")
+    write_model(Path("run"), (trained := Shifted(squash=torch.tanh, **SIZES)).saved())  # a run keeps its weights
+    (again := Shifted(squash=torch.tanh, **SIZES)).load("run")
+    assert torch.equal(again.token_emb.weight, trained.token_emb.weight)
 
 
 def test_the_auxiliary_loss_is_added_once_to_the_mean_and_not_to_the_sum(tokens):
