@@ -3,6 +3,7 @@
     python benchmarks/generation.py [--shapes 30m 1b] [--out runs/generation.json]
 
 `ours-int8` and `ours-torchao-int8` have quantized weights, and `ours-gelu` an edited block.
+`ours-window` and `ours-experts` are the two architectures in examples/, with their default options.
 The peer has no cache and slows as a text grows, so it is timed on its first 64 tokens, which favours it.
 Without a GPU it times one small shape in fp32, from the same prompt to a length of 512.
 """
@@ -19,22 +20,27 @@ import torch
 from harness import Contender, edit_block_to_gelu, peer_model, save, seconds_per_call, take_turns, transformers_model
 from torch import Tensor
 
-from palm_flash import PRESETS, PaLM, PaLMConfig
+from palm_flash import PRESETS, PaLMConfig
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training.precision import pick_device
+from palm_flash.training.user_code import palm_class
 
 PROMPT, LONG_CONTEXT = 128, 16_384
 BANDWIDTH = 3.0e12  # bytes a second, as an H100 measures on a large copy
+EXAMPLES = {
+    "ours-window": "examples.sliding_window:SlidingPaLM",
+    "ours-experts": "examples.mixture_of_experts:MixturePaLM",
+}
 
 
 def sampler(library: str, config: PaLMConfig, dtype: torch.dtype) -> Callable[..., Tensor]:
     """(prompt, count) -> that many new tokens, sampled from the whole distribution."""
     if library.startswith("ours"):
         with pick_device():
-            palm = PaLM(**asdict(config)).to(dtype)
+            palm = palm_class(EXAMPLES.get(library))(**asdict(config)).to(dtype)
         if library == "ours-gelu":
             edit_block_to_gelu()
-        elif library != "ours":
+        elif "int8" in library:
             quantize(palm, library.removeprefix("ours-"))
         return lambda prompt, count, **options: palm.generate(prompt=prompt, max_new_tokens=count, **options)
     if library == "peer":  # with flash_attn=True it plans a kernel for each new length, and is several times slower
@@ -57,7 +63,7 @@ def throughput(library: str, config: PaLMConfig, batch: int, count: int) -> Iter
     yield None
     seconds = seconds_per_call(lambda: generate(prompt, count), 1, 3 if library.startswith("ours") else 1)
     figures = {"tokens_per_second": batch * count / seconds}
-    if device.type == "cuda" and "int8" not in library:  # the limit: reading the weights once a step
+    if device.type == "cuda" and "int8" not in library and "experts" not in library:  # reading the weights once a step
         figures["share_of_limit"] = count / seconds * 2 * config.matrix_weights / BANDWIDTH
     yield figures
 
@@ -89,6 +95,8 @@ CONTENDERS = {  # the batch sizes, and the new tokens
     "ours-int8": ((1, 64), 512),
     "ours-torchao-int8": ((1,), 512),
     "ours-gelu": ((1,), 512),
+    "ours-window": ((1,), 512),
+    "ours-experts": ((1,), 512),
     "peer": ((1, 64), 64),
     "transformers": ((1, 64), 512),
 }

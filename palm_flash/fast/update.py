@@ -1,6 +1,5 @@
 # FORWARD
-# ruff: noqa
-# type: ignore
+# mypy: allow-untyped-defs
 import sys
 from contextlib import contextmanager
 

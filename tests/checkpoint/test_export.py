@@ -175,7 +175,7 @@ def test_the_pipeline_continues_a_padded_batch_as_we_do(transformers, palm):
 def test_the_command_exports_a_run_with_its_length_and_needs_no_extra(monkeypatch, capsys):
     for package in ("transformers", "tokenizers", "huggingface_hub"):
         monkeypatch.setitem(sys.modules, package, None)
-    progress, palm = dict.fromkeys(("step", "seconds", "tokens", "best")), small_palm(num_tokens=256)
+    progress, palm = dict.fromkeys(("step", "seconds", "tokens", "best"), 1), small_palm(num_tokens=256)
     palm.add_finetune_params("spare")
     RunFolder(Path("run"), {"seq_len": 96}, "").save(progress, {"step": torch.ones(1)}, palm.saved())
     run_export(["--model", "run", "--out", "out"])

@@ -369,3 +369,13 @@ def test_the_compiler_takes_a_loss_whole(kind):
     palm, tokens = kind(num_tokens=50, dim=32, depth=1), torch.randint(50, (2, 8))
     compiled = torch.compile(palm, fullgraph=True, backend="eager")
     assert compiled(tokens, return_loss=True).item() == pytest.approx(palm(tokens, return_loss=True).item())
+
+
+def test_a_steps_options_reach_its_own_models_and_only_while_it_runs():
+    palm, other, tokens = small_palm(), small_palm(), torch.randint(50, (2, 8))
+    with updating(
+        [nn.ModuleList([palm])], "none", {model.head_weight(): torch.zeros(50, 32) for model in (palm, other)}
+    ):
+        inside = [model(tokens, return_loss=True).item() for model in (palm, other)]
+    uniform = pytest.approx(torch.tensor(50.0).log().item())  # the loss read the cast of zeros
+    assert inside[0] == uniform and inside[1] != uniform and palm(tokens, return_loss=True).item() != uniform
