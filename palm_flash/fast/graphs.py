@@ -77,7 +77,9 @@ def renew_accumulators(weights: Iterable[Tensor]) -> None:
 
 def fingerprint(model: nn.Module) -> tuple:
     """All that a CUDA graph of `model` takes for granted: code, modules, hooks, addresses and plain attributes."""
-    facts: list[Any] = [any(GLOBAL_HOOKS), *(value for part in source.parts().values() for value in part.now())]
+    facts: list[Any] = [any(GLOBAL_HOOKS)]
+    for part in source.parts().values():
+        facts += part.now()
     for module in model.modules():
         state = vars(module)
         facts += type(module), type(module).forward, *[len(state[name]) for name in HOOKS]
@@ -113,8 +115,6 @@ class Graphs:
 
     def __len__(self) -> int:
         return len(self.by_shapes)
-
-    obstacle = property(lambda self: self.fallback)  # FORWARD
 
     def find(self, batches: Batches, settings: tuple = ()) -> bool:
         """Whether a graph serves these batches. `settings` are any other values that the work depends on."""

@@ -34,9 +34,6 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-obstacle = unavailable  # FORWARD
-
-
 def failure_in_words(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1][:200]}"
 

@@ -1,5 +1,0 @@
-# FORWARD
-import importlib
-import sys
-
-sys.modules[__name__] = importlib.import_module("palm_flash.fast.train.block")

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from palm_flash.fast.train.fp8 import *
