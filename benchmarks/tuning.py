@@ -22,14 +22,14 @@ from harness import Contender, save, seconds_per_call, take_turns
 
 from palm_flash import PaLM, RLHFTrainer
 from palm_flash.checkpoint.export import export
+from palm_flash.data.examples import Example
 from palm_flash.data.records import read_records
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.tasks.dpo import DPO, DPOConfig
 from palm_flash.tasks.reward import RewardConfig, RewardTraining
 from palm_flash.tasks.sft import SFT, SFTConfig
-from palm_flash.tasks.shared.examples import Example
+from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import make_tunable
-from palm_flash.tasks.shared.tuning import Dataset
 from palm_flash.training.loop import Loop
 from palm_flash.training.precision import pick_device
 

@@ -65,8 +65,7 @@ def main() -> None:
     torch.manual_seed(0)
     write_data(out)
 
-    # Without the KL limit, the policy goes on to find noise that the reward model rates above any review.
-    towards_reward = "--model @sft --reward @reward --prompts @prompts.txt --steps 30 --lr 3e-4 --kl-limit 0.1"
+    towards_reward = "--model @sft --reward @reward --prompts @prompts.txt --steps 30 --lr 3e-4"
     for command in (
         "pretrain --preset tiny --data @corpus.txt --steps 150 --sample-tokens 0",
         "sft --model @pretrain --data @reviews.jsonl --steps 150 --lr 3e-3",

@@ -26,7 +26,7 @@ from ten_minutes_report import TUNED, eval_record, read, report
 from palm_flash.cli import main as palm_flash
 from palm_flash.cli.flags import plain_errors
 from palm_flash.data.corpus import load_corpus
-from palm_flash.data.documents import Reading
+from palm_flash.data.corpus.documents import Reading
 from palm_flash.data.files import find_files
 from palm_flash.data.tokenizer import ByteTokenizer
 
@@ -80,7 +80,7 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     # GRPO is told only whether each of its own answers is right.
     checked = f"--reward {Path(__file__).stem}:correct --max-new-tokens {2 * size.longest + 2}"
     prompts = f"--prompts {at}/task/train.jsonl --valid {at}/task/valid.jsonl"
-    updates = f"{size.grpo} --epochs 1 --kl-weight 0.01 --decay-share 0.5"
+    updates = f"{size.grpo} --epochs 1 --kl-weight 0.01 --decay-share 0.5 --eval-samples {size.tests}"
     train(out / "grpo", f"grpo --model {at}/sft {prompts} {checked} {updates}")
 
     # For comparison, the same start and the same seconds with more SFT, which is shown the answers to those problems.

@@ -8,16 +8,20 @@ from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
 from palm_flash.runtime.modules import LatestValue
 from palm_flash.tasks.rl.trainer import RLHFTrainer
+from palm_flash.tasks.trainers import DPOTrainer, RewardTrainer, SFTTrainer
 
 __version__ = "0.1.0"
 __all__ = [
     "PRESETS",
+    "DPOTrainer",
     "LatestValue",
     "PaLM",
     "PaLMConfig",
     "ParallelBlock",
     "RLHFTrainer",
     "RewardModel",
+    "RewardTrainer",
+    "SFTTrainer",
     "attend",
     "ring_attention",
     "shard_positions",

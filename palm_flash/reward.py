@@ -2,24 +2,30 @@
 
 import copy
 import reprlib
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from beartype import beartype
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.checkpoint.swapped import quantized_layers
-from palm_flash.fast import stock
-from palm_flash.generation.mixin import evaluating
+from palm_flash.data.examples import encode, reward_layout
+from palm_flash.data.records import Record, from_rows
+from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.layers.config import MAX_SIZE, check_range
-from palm_flash.layers.dtypes import widen
-from palm_flash.layers.inputs import check_mask
 from palm_flash.layers.sequences import Packing
 from palm_flash.palm import PaLM
+from palm_flash.runtime.dtypes import widen
+from palm_flash.runtime.inputs import check_mask
+from palm_flash.runtime.modules import evaluating
 
 SCOPE = "reward"
+DEFAULT_LENGTH, TEXTS_AT_ONCE = 1024, 32
 LARGEST = torch.finfo(torch.float32).max
 
 
@@ -118,22 +124,26 @@ class RewardModel(Pretrained):
 
     def predict(
         self, tokens: Tensor, mask: Tensor | None, prompt_mask: Tensor | None, disable_lora: bool = False,
-        packed: Packing | int | None = None,
+        packed: Packing | int | None = None, openings: Sequence[int] = (),
     ) -> Tensor:  # fmt: skip
-        """`forward` without labels, trusting its arguments. `packed` is as in `PaLM.hidden_states`."""
+        """`forward` without labels, trusting its arguments. `packed` is as in `PaLM.hidden_states`.
+
+        With `openings`, it also rates each response by that many of its first tokens: (1 + openings, B, ...).
+        """
         roles = torch.stack((self.response_embed, self.prompt_embed))
         # With no prompt marked the two embeddings add nothing, but still get a gradient, which DDP insists on.
         extra = 0 * roles.sum(dim=0) if prompt_mask is None else roles[1].where(prompt_mask[..., None], roles[0])
         options: dict[str, Any] = {"extra_embed": extra, "disable_lora": disable_lora}
-        if stock.wraps_forward(self.palm):
-            hidden = widen(self.palm(tokens, mask, return_only_embedding=True, **options))
-        else:
-            options |= {"packed": packed} if packed else {}
-            hidden = widen(self.palm.hidden_states(tokens, mask, **options))
-        if mask is None:
-            pooled = hidden.mean(dim=1)
-        else:
-            pooled = hidden.where(mask[..., None], 0).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
+        options |= {"packed": packed} if packed else {}
+        hidden = widen(self.palm.outputs().hidden_states(tokens, mask, **options))
+        mask = torch.ones_like(tokens, dtype=torch.bool, device=hidden.device) if mask is None else mask
+        if not openings:
+            return self._rate(hidden, mask)
+        counted = (mask if prompt_mask is None else mask & ~prompt_mask).cumsum(dim=1)
+        return torch.stack([self._rate(hidden, mask & (counted <= count)) for count in (mask.shape[1], *openings)])
+
+    def _rate(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        pooled = hidden.where(mask[..., None], 0).sum(dim=1) / mask.sum(dim=1, keepdim=True).clamp(min=1)
         pooled = F.dropout(pooled, self.dropout, self.training)
         with torch.autocast(pooled.device.type, enabled=False):  # bf16 would round close rewards to ties
             out = widen(self.head(pooled.to(self.head.weight.dtype)))
@@ -147,10 +157,53 @@ class RewardModel(Pretrained):
         return (prediction.softmax(dim=1) * values).sum(dim=1)
 
     @torch.no_grad()
-    def score(self, tokens: Tensor, mask: Tensor | None = None, prompt_mask: Tensor | None = None) -> Tensor:
-        """Rewards (B,) with dropout off, so the same text always gets the same one."""
+    def score(
+        self, tokens: Tensor | Iterable[str], mask: Tensor | None = None, prompt_mask: Tensor | None = None, *,
+        prompts: Iterable[Any] | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Rewards (B,) for token ids (B, T), or for a list of texts. Dropout is off, so a text always gets the same.
+
+        With `prompts`, each a string or a list of messages, the texts are the responses to those.
+        """
+        if not isinstance(tokens, Tensor):
+            if mask is not None or prompt_mask is not None:
+                raise ValueError("mask and prompt_mask go with token ids; with texts, give prompts=[...]")
+            return self._score_texts(tokens, prompts)
+        if prompts is not None:
+            raise ValueError("prompts go with texts; with token ids, give prompt_mask")
         with evaluating(self):
             return self.expected(self(tokens, mask, prompt_mask))
+
+    def _score_texts(self, texts: Iterable[str], prompts: Iterable[Any] | None) -> Tensor:
+        """They are read and cut as the `score` command reads the records of a file."""
+        texts, device = [texts] if isinstance(texts, str) else list(texts), self.head.weight.device
+        prompts = [""] * len(texts) if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
+        if len(prompts) != len(texts):
+            raise ValueError(f"there are {len(texts)} texts and {len(prompts)} prompts; give one prompt for each text")
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise ValueError(f"score takes a tensor of token ids or strings, and was given {reprlib.repr(wrong[0])}")
+        if self.tokenizer is None and self.palm.config.num_tokens != 256:
+            raise ValueError("this reward model has no tokenizer; set its `tokenizer`, or give token ids")
+        tokenizer, length = self.tokenizer or load_tokenizer("bytes"), self.trained_length
+        examples = [
+            encode(_record(text, prompt), tokenizer, length, False, reward_layout(self.metadata))
+            for text, prompt in zip(texts, prompts)
+        ]
+        if cut := sum(example.truncated for example in examples):
+            warnings.warn(f"{cut} of {len(texts)} texts were cut to the reward model's {length} tokens", stacklevel=4)
+        scores = torch.zeros(len(examples), device=device)
+        order = sorted(range(len(examples)), key=lambda index: examples[index].length)  # for little padding
+        for batch in (order[start : start + TEXTS_AT_ONCE] for start in range(0, len(order), TEXTS_AT_ONCE)):
+            rows = [examples[index].rows[0] for index in batch]
+            ids = pad_sequence([torch.tensor(p + r) for p, r in rows], batch_first=True, padding_value=-1).to(device)
+            prompt_mask = torch.arange(ids.shape[1]) < torch.tensor([[len(prompt)] for prompt, _ in rows])
+            scores[batch] = self.score(ids.clamp(min=0), ids >= 0, prompt_mask.to(device)).float()
+        return scores
+
+    @property
+    def trained_length(self) -> int:
+        """Most tokens that it reads of a text."""
+        return self.metadata.get("trained_length") or DEFAULT_LENGTH
 
     @classmethod
     def with_palm_class(cls, palm_class: type[PaLM]) -> type["RewardModel"]:
@@ -173,3 +226,8 @@ class RewardModel(Pretrained):
         reward = cls(palm, **options)
         reward.offset, reward.scale = float(offset), float(scale)
         return reward
+
+
+def _record(text: str, prompt: Any) -> Record:
+    row = {"prompt": prompt, "response": text} if prompt else {"text": text}
+    return from_rows([row], name="score").records[0] if prompt or text.strip() else Record("", "", text)

@@ -17,7 +17,7 @@ pytest.importorskip("tokenizers")
 def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr("palm_flash.training.monitor.Monitor.draw_curves", lambda self: None)
+    monkeypatch.setattr("palm_flash.runs.monitor.Monitor.draw_curves", lambda self: None)
     # Not under its own name, which is the reward's module: an error that passes through that keeps its traceback.
     spec = importlib.util.spec_from_file_location("script", ROOT / "examples/ten_minutes.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))

@@ -12,11 +12,13 @@ COMMANDS = {  # the module that has run_COMMAND, imported only to run it
     "dpo": ("tuning", "tune a model on pairs, with no reward model"),
     "ppo": ("tuning", "tune a model towards a reward, with a value head"),
     "grpo": ("tuning", "tune a model towards a reward, by comparing groups of samples"),
+    "judge": ("feedback", "how often a judge prefers one model's responses to another's"),
+    "label": ("feedback", "choose between two responses by hand, to make pairs for reward or dpo"),
     "compare": ("compare", "the settings that differ between runs, their results, and a chart"),
     "generate": ("generate", "continue a prompt"),
     "chat": ("chat", "talk to a tuned model"),
     "eval": ("evaluate", "bits per byte on text, or accuracy on questions"),
-    "score": ("tuning", "a reward model's score for each record of a file"),
+    "score": ("tuning", "the score of a reward model, classifier or function for each record of a file"),
     "inspect": ("inspect", "each record of a file as training sees it"),
     "tokenizer": ("tokenizer", "train a byte-level BPE tokenizer"),
     "quantize": ("quantize", "write a model with int8 weights"),
@@ -37,5 +39,5 @@ def main(args: list[str] | None = None) -> None:
     else:
         from palm_flash.cli.flags import plain_errors
 
-        with plain_errors():
+        with plain_errors(name):
             getattr(importlib.import_module(f"palm_flash.cli.{COMMANDS[name][0]}"), f"run_{name}")(rest)

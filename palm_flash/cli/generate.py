@@ -21,7 +21,7 @@ class Generate(SamplingFlags):
 
     prompt: str = ""
     """The text to continue. Unset, the model begins a new one."""
-    prompts: str | None = None
+    prompts: str | tuple[str, ...] | None = None
     """A file of prompts: one a line, or records."""
     columns: tuple[str, ...] = ()
     """FIELD=COLUMN, for a file that has other names."""

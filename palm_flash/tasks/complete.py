@@ -21,8 +21,9 @@ NEW_TOKENS = 256
 def complete(
     palm: PaLM, prompts: Iterable[Prompt], *, max_new_tokens: int | None = None, sampling: Sampling | None = None,
     stop: Texts = (), eos_token: int | Sequence[int] | None = None, num_samples: int = 1, logprobs: bool = False,
-    best_of: int | None = None, reward: Reward | Sequence[Reward] | None = None, reward_weights: Sequence[float] = (),
-    reward_messages: bool = False, batch_size: int = 64, generator: torch.Generator | None = None,
+    best_of: int | None = None, reward: Reward | Sequence[Reward] | Scorer | None = None,
+    reward_weights: Sequence[float] = (), reward_messages: bool = False, batch_size: int = 64,
+    generator: torch.Generator | None = None,
 ) -> Iterator[dict[str, Any]]:  # fmt: skip
     """`num_samples` results for each prompt, in order: "prompt", "completion", "ended", and "reward" if one is given.
 
@@ -40,7 +41,8 @@ def complete(
         raise ValueError(f"best_of needs a reward to choose by (--reward), and must be at least {num_samples}")
     ends = [tokenizer.eos_token] if eos_token is None else [eos_token] if isinstance(eos_token, int) else eos_token
     scoring: dict[str, Any] = {"weights": reward_weights, "columns": columns_of(records), "messages": reward_messages}
-    scorer = None if reward is None else Scorer(reward, palm, model_class=palm.architecture(), **scoring)
+    scoring["model_class"] = palm.architecture()
+    scorer = reward if reward is None or isinstance(reward, Scorer) else Scorer(reward, palm, **scoring)
     size = max(batch_size // max(drawn, 1), 1)
     for start in range(0, len(records), size):
         batch = records[start : start + size]

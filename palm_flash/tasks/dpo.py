@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from palm_flash.data.records import Record
+from palm_flash.data.records import Record, RecordFile
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
-from palm_flash.tasks.reward import bradley_terry
-from palm_flash.tasks.shared.accuracy import in_words, pair_accuracy
+from palm_flash.tasks.objectives import dpo_reward
+from palm_flash.tasks.reward import bradley_terry, pair_figures
+from palm_flash.tasks.shared.accuracy import in_words
+from palm_flash.tasks.shared.dataset import Dataset, load_dataset
 from palm_flash.tasks.shared.policy import make_tunable, reference_logprobs, reference_of, response_logprobs
 from palm_flash.tasks.shared.supervised import Supervised, SupervisedConfig
-from palm_flash.tasks.shared.tuning import Dataset, check_can_stop, load_dataset, open_model, say
+from palm_flash.tasks.shared.tuning import check_can_stop, open_model
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.loop import Loop
 from palm_flash.training.task import Batch, Loss
@@ -50,26 +51,28 @@ class DPO(Supervised):
 
     def rewards(self, batch: Batch) -> Tensor:
         reference = reference_logprobs(self.reference, batch)
-        return self.beta * (response_logprobs(self.model, batch)[0] - reference).sum(dim=1)
+        return dpo_reward(response_logprobs(self.model, batch)[0], reference, self.beta)
 
     def loss(self, batch: Batch) -> Loss:
         return bradley_terry(self.rewards(batch), batch)
 
     def evaluate(self) -> dict[str, Any]:
-        chosen, rejected = self.held_out(self.rewards).unbind(dim=1)
-        loss = -F.logsigmoid(chosen - rejected).mean().item()
-        return {"valid_loss": loss} | pair_accuracy(chosen - rejected, self.data.valid)
+        return self.by_source(self.held_out(self.rewards), pair_figures)
+
+    def conclusion(self, results: dict[str, Any]) -> str:
+        return f"Held-out {in_words(results)}."
 
 
 def dpo(config: DPOConfig) -> dict[str, Any]:
     """Run or resume DPO, and return the summary."""
     palm, config = open_model(config)
-    data = load_dataset(config.data, palm, config, _pair)
+    return Loop(dpo_task(palm, config), config.train, asdict(config)).run()
+
+
+def dpo_task(palm: PaLM, config: DPOConfig, records: RecordFile | None = None, valid: RecordFile | None = None) -> DPO:
+    data = load_dataset(records or config.data, palm, config, _pair, valid=valid)
     check_can_stop(palm, config)
-    summary = Loop(DPO(palm, data, config), config.train, asdict(config)).run()
-    if "valid_accuracy" in summary:
-        say(f"Held-out {in_words(summary)}.")
-    return summary
+    return DPO(palm, data, config)
 
 
 def _pair(record: Record) -> Record:

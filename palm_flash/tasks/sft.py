@@ -1,19 +1,22 @@
 """Supervised tuning (Ouyang et al. 2022): the next-token loss on the response and its end token, not on the prompt."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from palm_flash.data.columns import ANSWERS, field_name, flag
-from palm_flash.data.records import Record
-from palm_flash.fast.stock import GradientMask
+from palm_flash.data import v1
+from palm_flash.data.examples import Example, demonstrations, shown
+from palm_flash.data.records import Record, RecordFile
+from palm_flash.data.records.columns import ANSWERS, field_name, flag
 from palm_flash.palm import PaLM
-from palm_flash.tasks.shared.examples import RELEASED, demonstrations, shown
-from palm_flash.tasks.shared.policy import actions, make_tunable, response_logprobs
+from palm_flash.runtime.modules import GradientMask
+from palm_flash.tasks.shared.dataset import Dataset, load_dataset
+from palm_flash.tasks.shared.policy import actions, make_tunable, response_logprobs, response_loss
 from palm_flash.tasks.shared.supervised import Supervised, SupervisedConfig
-from palm_flash.tasks.shared.tuning import Dataset, TuneConfig, load_dataset, open_model, say
+from palm_flash.tasks.shared.tuning import TuneConfig, open_model, say
 from palm_flash.training.loop import Loop
 from palm_flash.training.task import Batch, Loss
 
@@ -33,7 +36,7 @@ class SFT(Supervised):
         # The end token's row of the embedding has to learn at some time, or a model never stops. Adapters cannot do it.
         self._end_row: Tensor | None = None
         self._masked: Tensor | None = None
-        if config.chat_layout == RELEASED or model.tokenizer is None:
+        if config.chat_layout == v1.LAYOUT or model.tokenizer is None:
             return
         embedding = model.token_emb.weight
         if config.lora and not model.metadata.get("end_token_trained"):
@@ -50,11 +53,11 @@ class SFT(Supervised):
         if end_row is not None and embedding is not self._masked:  # FSDP puts another parameter there during a pass
             embedding.register_hook(GradientMask(end_row))
             self._masked = embedding
-        return Loss(-response_logprobs(self.model, batch)[0].sum(), actions(batch).sum())
+        return Loss(response_loss(self.model, batch), actions(batch).sum())
 
     def evaluate(self) -> dict[str, Any]:
         logprobs = self.held_out(lambda batch: response_logprobs(self.model, batch)[0].sum(dim=1))
-        return {"valid_loss": -logprobs.sum().item() / sum(sum(e.marks[0]) for e in self.data.valid)}
+        return self.by_source(logprobs, _mean_loss)
 
     def sample(self) -> str:
         tokenizer, prompt = self.model.tokenizer, self.data.valid[0].prompt
@@ -72,10 +75,17 @@ class SFT(Supervised):
 def sft(config: SFTConfig) -> dict[str, Any]:
     """Run or resume supervised tuning, and return the summary."""
     palm, config = open_model(config)
-    data = load_dataset(
-        config.data, palm, config, _demonstration, encoded=demonstrations, without=("rejected", "rating")
-    )
-    return Loop(SFT(make_tunable(palm, config), data, config), config.train, asdict(config)).run()
+    return Loop(sft_task(palm, config), config.train, asdict(config)).run()
+
+
+def sft_task(palm: PaLM, config: SFTConfig, records: RecordFile | None = None, valid: RecordFile | None = None) -> SFT:
+    options: dict[str, Any] = {"encoded": demonstrations, "without": ("rejected", "rating"), "valid": valid}
+    data = load_dataset(records or config.data, palm, config, _demonstration, **options)
+    return SFT(make_tunable(palm, config), data, config)
+
+
+def _mean_loss(logprobs: Tensor, examples: Sequence[Example]) -> dict[str, float]:
+    return {"valid_loss": -logprobs.sum().item() / sum(sum(example.marks[0]) for example in examples)}
 
 
 def _demonstration(record: Record) -> Record | None:

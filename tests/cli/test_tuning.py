@@ -10,7 +10,7 @@ from support import ROOT, relative_error, small_palm
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer
-from palm_flash.training.monitor import Monitor
+from palm_flash.runs.monitor import Monitor
 
 RL = "--prompts pairs.jsonl --max-new-tokens 6 --minibatches 2 --eval-samples 8"
 COMMANDS = {

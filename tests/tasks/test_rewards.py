@@ -14,15 +14,15 @@ import pytest
 import torch
 from support import ROOT, small_palm
 
-from palm_flash import RewardModel, RLHFTrainer
+from palm_flash import PaLM, RewardModel, RLHFTrainer
 from palm_flash.cli import main
 from palm_flash.data.records import prompt_record
 from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.runs.monitor import Monitor
 from palm_flash.tasks.rl.grpo import GRPOConfig, group_advantages
 from palm_flash.tasks.rl.ppo import PPOConfig
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.training.config import LENGTHS, TrainConfig
-from palm_flash.training.monitor import Monitor
 
 SUMS = [{"prompt": f"{n}+1?", "answer": n + 1} for n in range(12)]
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
@@ -214,7 +214,7 @@ def test_a_classifier_gives_its_output_or_the_probability_of_a_label(transformer
     expected = pytest.approx([logits(f"so {text}").item() for text in texts], abs=1e-5)
     loaded = transformers.AutoModelForSequenceClassification.from_pretrained(one).train()
     assert score(one, *texts) == expected and score(loaded, *texts) == expected
-    with pytest.warns(UserWarning, match="only the last 8 tokens"):
+    with pytest.warns(UserWarning, match="reads only 8 tokens"):
         assert score(one, "good " * 9 + "bad") == pytest.approx([logits("good " * 6 + "bad").item()], abs=1e-5)
     logits = classifier(transformers, three, ["negative", "Positive", "neutral"], decoder)
     for label, index in (("", 1), ("#negative", 0)):
@@ -225,6 +225,26 @@ def test_a_classifier_gives_its_output_or_the_probability_of_a_label(transformer
     loaded.base_model.save_pretrained(one)
     with pytest.raises(ValueError, match="is no sequence classifier"):
         score(one)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "xlnet"])
+def test_a_classifier_with_a_nested_config_or_no_length_scores_as_it_does_alone(transformers, tmp_path, family):
+    classifier(transformers, tmp_path, ["good"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, padding_side="left")
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    if family == "xlnet":
+        sizes = {"d_model": 8, "n_layer": 1, "n_head": 1, "d_inner": 8}
+        config = transformers.XLNetConfig(vocab_size=6, num_labels=1, initializer_range=0.5, pad_token_id=0, **sizes)
+    else:
+        text = shape | {"vocab_size": 6, "num_key_value_heads": 1, "head_dim": 8, "initializer_range": 0.5}
+        images = shape | {"image_size": 4, "patch_size": 2}
+        config = transformers.Gemma3Config(text_config=text, vision_config=images, mm_tokens_per_image=1, num_labels=1)
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path)
+    texts = ["good", "bad good bad"]
+    alone = [model(torch.tensor([tokenizer(f"so {text}").input_ids])).logits.item() for text in texts]
+    assert score(str(tmp_path), *texts) == pytest.approx(alone, abs=1e-5) and alone[0] != alone[1]
 
 
 def test_the_command_takes_several_rewards_and_logs_each(files, transformers, capsys):
@@ -249,12 +269,14 @@ def test_a_resume_is_refused_once_the_reward_function_has_been_edited(files):
 
 
 @pytest.mark.parametrize("name", ["ppo", "grpo"])
-def test_a_run_of_format_1_resumes_to_what_that_version_gave(files, name, capsys):
+def test_a_run_of_format_1_goes_on_from_its_weights_and_within_its_limit(files, name, capsys):
     shutil.copytree(ROOT / "tests/fixtures/rl-v1", ".", dirs_exist_ok=True)
+    start, stored = (PaLM.from_pretrained(folder)(torch.arange(9)[None]) for folder in ("base", name))
     main([name, "--out", name, "--resume", "--stop-after", "3"])
     main([name, "--out", name, "--resume"])
-    summary, expected = json.loads(capsys.readouterr().out.splitlines()[-1]), lines("expected.json")[0][name]
-    assert {key: summary[key] for key in expected} == pytest.approx(expected, rel=1e-3)
+    summary = json.loads(capsys.readouterr().out.splitlines()[-1])
+    moved = (PaLM.from_pretrained(name)(torch.arange(9)[None]) - stored).norm()
+    assert summary["steps"] == 4 and 0 < summary["valid_kl"] < 0.1 and 0 < moved < 0.1 * (stored - start).norm()
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 from palm_flash import PaLM, RewardModel, RLHFTrainer
 from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
-from palm_flash.fast.update import updating
-from palm_flash.layers import loss as chunked
-from palm_flash.tasks.rl.grpo import group_advantages
-from palm_flash.tasks.rl.ppo import generalized_advantages
+from palm_flash.fast.train.update import updating
+from palm_flash.runs.monitor import Monitor
+from palm_flash.runtime import memory as chunked
+from palm_flash.tasks.objectives import generalized_advantages, group_advantages
 from palm_flash.tasks.rl.rollout import standardized
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.shared.policy import actions, response_logprobs
-from palm_flash.training.monitor import Monitor
 
 both = pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 either_way = pytest.mark.parametrize("lora", [True, False])
@@ -86,7 +85,10 @@ def test_in_bf16_ratios_start_at_1_and_the_reward_rises(algorithm, lora):
     palm = PaLM.from_preset("30m", depth=2).cuda()
     trainer = build(algorithm, lora, palm, prompt_mask=UNEQUAL, max_new_tokens=32, batch_size=32, minibatches=2)
     (batch,) = first_batches(trainer)
-    with trainer.loop.stepper.autocast(), updating("none", {}, is_graphed=True):  # the kernels of an update
+    with (
+        trainer.loop.stepper.autocast(),
+        updating([trainer.policy], "none", {}, is_graphed=True),
+    ):  # the kernels of an update
         logprobs = response_logprobs(trainer.policy, batch)[0]
     assert trainer.loop.stepper.dtype == torch.bfloat16 and (logprobs - batch["logprobs"]).abs().max() < 1e-3
     assert abs(trainer.history[0]["kl"]) < 0.01
@@ -164,7 +166,7 @@ def test_a_token_that_has_moved_past_the_clip_in_its_advantages_direction_stops_
     trainer = build("grpo")
     (batch,) = first_batches(trainer)
     logprobs = (batch["logprobs"] + 0.5 * actions(batch)).requires_grad_()
-    loss = trainer.task.clipped(batch, logprobs, torch.zeros(()))
+    loss = trainer.task.clipped(batch | {"kl_weight": torch.zeros(())}, logprobs, torch.zeros(()))
     loss.total.backward()
     assert torch.equal(logprobs.grad != 0, actions(batch) & (batch["advantages"] < 0))
     assert loss.metrics["clip_fraction"] == loss.terms

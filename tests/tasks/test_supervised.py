@@ -8,16 +8,17 @@ from processes import run_ranks
 from support import TOLERANCE, needs_fsdp, relative_error, small_palm
 
 from palm_flash.data.chat import Message
+from palm_flash.data.examples import demonstrations, encode
 from palm_flash.data.records import Record
 from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.distributed import world
 from palm_flash.tasks.dpo import DPO, DPOConfig
 from palm_flash.tasks.reward import RewardConfig, RewardTraining
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.sft import SFT, SFTConfig
-from palm_flash.tasks.shared.examples import demonstrations, encode, pad
+from palm_flash.tasks.shared.batches import pad
+from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import make_tunable
-from palm_flash.tasks.shared.tuning import Dataset
-from palm_flash.training import world
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.loop import Loop
 

@@ -1,6 +1,8 @@
 """The settings that PPO and GRPO share."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.tasks.shared.tuning import TuneConfig
@@ -9,7 +11,7 @@ from palm_flash.training.config import TrainConfig
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig(TuneConfig):
-    prompts: str = ""
+    prompts: str | tuple[str, ...] = ""
     """The file of prompts. Of other records, the prompt is taken, or else the text. Rewards get the other columns."""
     reward: str | tuple[str, ...] = ""
     """One or more of: a reward model's folder, a Hugging Face classifier, or MODULE:FUNCTION for a function
@@ -28,11 +30,15 @@ class RolloutConfig(TuneConfig):
     """A token stops counting once its probability has moved by this share within the episode."""
     kl_weight: float = 0.05
     """The price of one nat of divergence from the reference, in standard deviations of the reward."""
-    kl_limit: float | None = None
-    """A soft limit in nats a token: (KL / kl_limit)^8 is added to kl_weight."""
-    eval_samples: int = 256
-    """Responses to held-out prompts in each evaluation."""
-    train: TrainConfig = TrainConfig(steps=100, lr=1e-4, warmup_steps=2, decay_share=0.0, log_every=5)  # noqa: RUF009
+    kl_limit: float | Literal["auto"] | None = "auto"
+    """How far the policy may move from the starting model, as a KL divergence in nats a token. auto is 0.15 if any
+    reward is a reward model or a classifier, and no limit for reward functions alone. 0 or None turns it off."""
+    judge: str | None = None
+    """A second opinion, in any form that --reward takes. It scores the responses to the held-out prompts for the
+    verdict, and affects neither the training nor the choice of the saved model."""
+    eval_samples: int | None = None
+    """Responses to held-out prompts in each evaluation. Unset: 256, or fewer in a very short run."""
+    train: TrainConfig = TrainConfig(steps=200, lr=1e-4, warmup_steps=2, decay_share=0.0, log_every=5)  # noqa: RUF009
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,7 +46,9 @@ class RolloutConfig(TuneConfig):
             if isinstance(getattr(self, name), list):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
         check_range(self, "max_new_tokens minibatches epochs eval_samples", 1, MAX_SIZE, whole=True)
-        check_range(self, "temperature kl_limit clip_ratio", 1e-6)
+        check_range(self, "temperature clip_ratio", 1e-6)
+        if self.kl_limit not in ("auto", 0, math.inf):
+            check_range(self, "kl_limit", 1e-6)
         check_range(self, "kl_weight", 0)
         if self.rollouts < 2:
             raise ValueError("an episode compares its responses, so it needs two; raise batch_size or minibatches")
@@ -48,3 +56,12 @@ class RolloutConfig(TuneConfig):
     @property
     def rollouts(self) -> int:
         return self.train.batch_size * self.minibatches
+
+    @property
+    def micro_batches(self) -> int:
+        return self.minibatches * self.train.accumulate
+
+    @property
+    def limit(self) -> float | None:
+        """`kl_limit` as a number, or None if it is off. The task has by then decided what auto means."""
+        return self.kl_limit if isinstance(self.kl_limit, int | float) and 0 < self.kl_limit < math.inf else None

@@ -1,47 +1,67 @@
-"""An episode's rollouts as micro-batches, with what the policy and the reference made of them before any update."""
+"""Passes without gradients over an episode's rollouts: before its updates, after them, and in an evaluation."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from palm_flash.distributed import world
 from palm_flash.fast.graphs import Graphs
-from palm_flash.fast.update import updating
+from palm_flash.fast.outputs import Outputs
+from palm_flash.fast.train.update import updating
 from palm_flash.palm import PaLM
-from palm_flash.tasks.shared.batches import Row, deal, pad
-from palm_flash.tasks.shared.policy import reference_logprobs, response_logprobs
-from palm_flash.training import world
+from palm_flash.runtime.dtypes import widen
+from palm_flash.runtime.memory import chunks
+from palm_flash.tasks.objectives import kl_divergence
+from palm_flash.tasks.rl.config import RolloutConfig
+from palm_flash.tasks.shared.policy import actions, response_logprobs
 from palm_flash.training.task import Batch
 
 MAX_GRAPHS = 48  # further shapes run without one
 
 
-class Observer:
-    def __init__(self, policy: PaLM, reference: PaLM, critique: Callable[[Tensor], Batch]) -> None:
-        self.policy, self.reference, self.critique = policy, reference, critique
-        self.graphs = Graphs(list(dict.fromkeys((policy, reference))), MAX_GRAPHS)
+class Replayed:
+    """A function of a batch that runs the models without gradients. On a GPU, each shape becomes a CUDA graph."""
 
-    def __call__(self, rows: list[Row], config: Any) -> Batch:
-        """The rows and their log-probabilities, from the micro-batches that will train: others round differently."""
-        pieces, device = config.minibatches * config.train.accumulate, self.policy.token_emb.weight.device
-        episode = pad(rows + [([], [])] * (-len(rows) % pieces if rows else pieces), device, pieces=pieces)
-        work = partial(self._observe, pieces, config.temperature)
-        if not (device.type == "cuda" and config.train.cuda_graphs and not world.joined()):
-            return episode | work([episode])
-        with updating("none", {}, is_graphed=True):  # on the kernels that the updates will use
-            return episode | self._replayed(work, episode, (pieces, config.temperature))
+    def __init__(self, work: Callable[[Batch], Batch], *models: PaLM) -> None:
+        self.work, self.graphs = work, Graphs(list(dict.fromkeys(models)), MAX_GRAPHS)
 
-    def _replayed(self, work: Callable[[list[Batch]], Batch], episode: Batch, settings: tuple) -> Batch:
-        if self.graphs.find([episode], (*settings, torch.is_autocast_enabled("cuda"))):
-            return {name: tensor.clone() for name, tensor in self.graphs.replay([episode]).items()}
-        return self.graphs.record(work, [episode], work) if self.graphs.has_room() else work([episode])
+    def __call__(self, batch: Batch, config: RolloutConfig) -> Batch:
+        if not (batch["tokens"].is_cuda and config.train.cuda_graphs and not world.joined()):
+            return self.work(batch)
+        settings = config.temperature, config.max_new_tokens, torch.is_autocast_enabled("cuda")
+        with updating(self.graphs.models, "none", {}, is_graphed=True):  # the updates' kernels, which round alike
+            if self.graphs.find([batch], settings):
+                return {name: tensor.clone() for name, tensor in self.graphs.replay([batch]).items()}
+            return self.graphs.record(self._first, [batch], self._first) if self.graphs.has_room() else self.work(batch)
 
-    def _observe(self, pieces: int, temperature: float, episodes: list[Batch]) -> Batch:
-        parts = []
-        for batch in deal(episodes[0], pieces):
-            logprobs, _, hidden = response_logprobs(self.policy, batch, temperature)
-            reference = reference_logprobs(self.reference, batch, temperature)
-            parts.append({"logprobs": logprobs, "reference": reference} | self.critique(hidden))
-        return {name: torch.stack([part[name] for part in parts], dim=1).flatten(0, 1) for name in parts[0]}
+    def _first(self, batches: list[Batch]) -> Batch:
+        return self.work(batches[0])
+
+
+def compare(policy: PaLM, reference: PaLM, batch: Batch, config: RolloutConfig, exact: bool) -> tuple[Batch, Tensor]:
+    """Each token's log-probability under both models and each row's KL; and the policy's hidden states.
+
+    The `exact` KL sums over the whole vocabulary. The other takes the sampled tokens alone, and is free but noisy.
+    """
+    logprobs, _, hidden = response_logprobs(policy, batch, config.temperature)
+    before, _, hidden_before = response_logprobs(reference, batch, config.temperature, disable_lora=True)
+    kl = logprobs - before
+    if exact:
+        taken = actions(batch)
+        # Each row's actions come first. Their number is bounded without asking the GPU, so that a graph can hold this.
+        places = taken.int().argsort(dim=1, descending=True, stable=True)[:, : config.max_new_tokens]
+        ours = _logits_at(policy, batch, hidden, places, disable_lora=False)
+        theirs = _logits_at(reference, batch, hidden_before, places, disable_lora=True)
+        kl = torch.cat([kl_divergence(p / config.temperature, q / config.temperature) for p, q in zip(ours, theirs)])
+        kl = kl.view_as(places).where(taken.gather(1, places), 0)
+    return {"logprobs": logprobs, "reference": before, "kl": kl.sum(dim=1)}, hidden
+
+
+def _logits_at(palm: PaLM, batch: Batch, hidden: Tensor, places: Tensor, disable_lora: bool) -> Iterator[Tensor]:
+    """The logits at `places` (B, N), a chunk of them at a time."""
+    outputs = palm.outputs()
+    states = hidden if type(outputs) is Outputs else outputs.states(batch["tokens"], disable_lora=disable_lora)
+    states = states.take_along_dim(places[..., None], dim=1).flatten(0, 1)
+    for rows in chunks(states, 4 * palm.config.num_tokens):
+        yield widen(outputs.logits(states[None, rows])[0])

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from palm_flash.data import chat
 from palm_flash.tasks.rl.samples import Samples
@@ -35,6 +35,7 @@ class FunctionReward:
         while isinstance(self.defined, partial):
             self.defined = self.defined.func
         self.name = spec.partition(":")[2] or getattr(self.defined, "__name__", type(self.defined).__name__)
+        self.is_learned = isinstance(getattr(self.defined, "__self__", self.defined), nn.Module)  # as `reward.score`
         self.signature = _signature(function)
         parameters = self.signature.parameters.values()
         named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
@@ -51,14 +52,11 @@ class FunctionReward:
             )
 
     def __call__(self, samples: Samples) -> Tensor:
-        if self.reads_text:
-            result = self._on_text(samples)
-        else:
-            batch = pad(samples.rows, self.device, multiple=1)
-            result = self.function(batch["tokens"], mask=batch["mask"], prompt_mask=batch["prompt_mask"])
-        if inspect.isawaitable(result):
-            result = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
-        result = list(result) if isinstance(result, Iterator) else result
+        with torch.autocast(self.device.type, enabled=False):  # a network of its own runs as it would alone
+            result = self._on_text(samples) if self.reads_text else self._on_tokens(samples)
+            if inspect.isawaitable(result):
+                result = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
+            result = list(result) if isinstance(result, Iterator) else result
         skipped = [value is None for value in result] if isinstance(result, list | tuple) else []
         numbers = [math.nan if skip else value for skip, value in zip(skipped, result)] if skipped else result
         try:
@@ -91,6 +89,10 @@ class FunctionReward:
                 path = Path(getattr(sys.modules.get(module), "__file__", None) or "")
                 digest.update(path.read_bytes() if path.is_file() else b"")
         return digest.hexdigest()
+
+    def _on_tokens(self, samples: Samples) -> Any:
+        batch = pad(samples.rows, self.device, multiple=1)
+        return self.function(batch["tokens"], mask=batch["mask"], prompt_mask=batch["prompt_mask"])
 
     def _on_text(self, samples: Samples) -> Any:
         try:
@@ -134,7 +136,7 @@ def _argument(name: str, samples: Samples, messages: bool) -> Any:
         case "trainer_state":
             return samples.state
         case "log_metric":
-            return lambda name, value: samples.metrics[name].append(float(value))
+            return lambda name, value: samples.metrics[f"logged/{name}"].append(float(value))
         case "log_extra":
             return lambda column, values: samples.extras.setdefault(column, []).extend(values)
     return [record.row.get(name) for record in samples.records] or [None] * len(samples.rows)

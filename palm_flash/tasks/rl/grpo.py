@@ -8,11 +8,12 @@ from torch import Tensor
 
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
+from palm_flash.tasks.objectives import group_advantages
 from palm_flash.tasks.rl.config import RolloutConfig
 from palm_flash.tasks.rl.rollout import Rollouts
 from palm_flash.tasks.rl.scoring import Scorer
+from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import response_logprobs
-from palm_flash.tasks.shared.tuning import Dataset
 from palm_flash.training.task import Batch, Loss
 
 
@@ -31,27 +32,20 @@ class GRPOConfig(RolloutConfig):
 
 
 class GRPO(Rollouts):
-    def __init__(self, palm: PaLM, scorer: Scorer, data: Dataset, config: GRPOConfig) -> None:
+    def __init__(
+        self, palm: PaLM, scorer: Scorer, data: Dataset, config: GRPOConfig, judge: Scorer | None = None
+    ) -> None:
         self.group_size = config.group_size
-        super().__init__(palm, scorer, data, config)
+        super().__init__(palm, scorer, data, config, judge)
 
     def advantages(self, episode: Batch, rewards: Tensor, kl_weight: float | Tensor) -> Batch:
-        groups = F.pad(rewards, (0, -len(rewards) % self.group_size), value=torch.nan).view(-1, self.group_size)
-        advantages = group_advantages(groups).view(-1, 1)[: len(rewards)]
+        groups = map(self._in_groups, (rewards, episode.get("reward_sizes", rewards.abs())))
+        advantages = group_advantages(*groups).view(-1, 1)[: len(rewards)]
         return {"advantages": advantages, "kl_weight": torch.zeros_like(advantages) + kl_weight}
 
     def loss(self, batch: Batch) -> Loss:
         logprobs, entropy, _ = response_logprobs(self.policy, batch, self.config.temperature)
-        total, terms, metrics = self.clipped(batch, logprobs, entropy)
-        # On the policy's own samples this has the gradient of KL(policy, reference). The paper's estimate has that of
-        # KL(reference, policy), which resists giving up anything that the reference would write.
-        divergence = (logprobs - batch["reference"]) ** 2 / 2
-        return Loss(total + (batch["kl_weight"] * divergence).sum(), terms, metrics)
+        return self.clipped(batch, logprobs, entropy)
 
-
-def group_advantages(rewards: Tensor) -> Tensor:
-    """Rewards (groups, size) with mean 0 and deviation 1 in each group. Equal rewards get zeros, and so does NaN."""
-    first = rewards.gather(1, rewards.isnan().int().argmin(dim=1, keepdim=True))
-    rewards = rewards - first  # equal rewards become exact zeros, which their rounded mean would not give
-    centred = rewards - rewards.nanmean(dim=1, keepdim=True)
-    return (centred / centred.square().nanmean(dim=1, keepdim=True).sqrt().clamp(min=1e-12)).nan_to_num(0.0)
+    def _in_groups(self, values: Tensor) -> Tensor:
+        return F.pad(values, (0, -len(values) % self.group_size), value=torch.nan).view(-1, self.group_size)

@@ -7,17 +7,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from palm_flash.data.examples import encode, reward_layout
 from palm_flash.data.records import Record
 from palm_flash.data.tokenizer import Tokenizer
-from palm_flash.fast import stock
-from palm_flash.generation.mixin import evaluating
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
+from palm_flash.runtime.modules import evaluating, has_hooks
 from palm_flash.tasks.rl.samples import Samples
 from palm_flash.tasks.shared.batches import pad
-from palm_flash.tasks.shared.examples import encode, reward_layout
 from palm_flash.tasks.shared.policy import packed_size
-from palm_flash.tasks.shared.tuning import DEFAULT_LENGTH, fingerprint
+from palm_flash.tasks.shared.tuning import fingerprint
 
 
 class ModelReward:
@@ -27,12 +26,15 @@ class ModelReward:
     """
 
     reads_text = False  # it can do without
+    is_learned = True
 
-    def __init__(self, model: RewardModel, palm: PaLM, seq_len: int | None, name: str = "reward_model") -> None:
+    def __init__(self, model: RewardModel, seq_len: int | None, name: str = "reward_model") -> None:
         self.model, self.name, self.layout = model, name, reward_layout(model.metadata)
-        self.seq_len = seq_len or model.metadata.get("trained_length") or DEFAULT_LENGTH
-        ours, theirs = palm.config.num_tokens, model.palm.config.num_tokens
-        if ours > theirs and not (model.tokenizer and palm.tokenizer):
+        self.seq_len = seq_len or model.trained_length
+
+    def check_reads(self, palm: PaLM) -> None:
+        ours, theirs = palm.config.num_tokens, self.model.palm.config.num_tokens
+        if ours > theirs and not (self.model.tokenizer and palm.tokenizer):
             raise ValueError(
                 f"the policy has {ours} tokens and the reward model {theirs}; "
                 "give both their tokenizer, or build the reward model on the same vocabulary"
@@ -44,13 +46,15 @@ class ModelReward:
         if model.tokenizer and samples.tokenizer:
             records = samples.answered if self.layout else [Record("", *text) for text in samples.texts]
             tokenizer = _primed(model.tokenizer, [record.response or "" for record in records])
-            rows = [encode(record, tokenizer, self.seq_len, False, self.layout).rows[0] for record in records]
+            examples = [encode(record, tokenizer, self.seq_len, False, self.layout) for record in records]
+            rows, samples.cut[self.name] = (
+                [e.rows[0] for e in examples],
+                (self.seq_len, [e.truncated for e in examples]),
+            )
         batch = pad(rows, model.head.weight.device, pieces=1)
         inputs = batch["tokens"], batch["mask"], batch["prompt_mask"]
-        if stock.has_hooks(model) or (type(model).score, type(model).forward) != (
-            RewardModel.score,
-            RewardModel.forward,
-        ):
+        is_changed = any(getattr(type(model), name) is not getattr(RewardModel, name) for name in ("score", "forward"))
+        if is_changed or has_hooks(model):
             rewards = model.score(inputs[0], mask=inputs[1], prompt_mask=inputs[2])
         else:
             with evaluating(model):

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from palm_flash.data import chat
+from palm_flash.data.examples import Example
 from palm_flash.data.records import Record, prompt_record
 from palm_flash.data.tokenizer import Tokenizer
-from palm_flash.layers.inputs import check_tokens
 from palm_flash.palm import PaLM
+from palm_flash.runtime.inputs import check_tokens
 from palm_flash.tasks.shared.batches import pad
-from palm_flash.tasks.shared.examples import Example
 
 # Text, a list of role and content, or a row that holds either under "prompt", beside columns for the rewards.
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any] | Record

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from palm_flash.data.chat import Message
+from palm_flash.data.examples import Row
 from palm_flash.data.records import Record
 from palm_flash.data.tokenizer import Tokenizer
+from palm_flash.distributed import world
 from palm_flash.generation.text import completion
-from palm_flash.tasks.shared.batches import Row
-from palm_flash.training import world
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Samples:
     state: TrainerState = TrainerState()
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # what the rewards logged
     extras: dict[str, list[Any]] = field(default_factory=dict)  # likewise, with a value for each row
+    cut: dict[str, tuple[int, list[bool]]] = field(default_factory=dict)  # a reward's window, and the rows past it
 
     @cached_property
     def texts(self) -> list[tuple[str, str]]:
@@ -74,10 +75,10 @@ class Samples:
             for question, text in zip(questions, self.completions())
         ]
 
-    def noted(self) -> list[tuple[Row, dict[str, Any]]]:
-        """Each row with its `extras`."""
+    def noted(self) -> list[dict[str, Any]]:
+        """Each row's `extras`."""
         columns = {name: values for name, values in self.extras.items() if len(values) == len(self.rows)}
-        return [(row, {name: values[i] for name, values in columns.items()}) for i, row in enumerate(self.rows)]
+        return [{name: values[i] for name, values in columns.items()} for i in range(len(self.rows))]
 
 
 def as_text(row: Row, tokenizer: Tokenizer) -> tuple[str, str]:

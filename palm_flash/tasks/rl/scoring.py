@@ -8,6 +8,7 @@ import inspect
 import math
 import re
 import sys
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from palm_flash.data.examples import Row
 from palm_flash.data.records import Record
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
+from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.rl.classifier import ClassifierReward, is_classifier, load_classifier
 from palm_flash.tasks.rl.functions import FunctionReward
 from palm_flash.tasks.rl.model_reward import ModelReward
 from palm_flash.tasks.rl.samples import Samples, as_text  # noqa: F401 - it was released here
-from palm_flash.tasks.shared import user_code
-from palm_flash.tasks.shared.batches import Row
 from palm_flash.tasks.shared.loading import load_for_text, saved_class
-from palm_flash.training.run_folder import trained_length
+from palm_flash.training import user_code
 
 # A string is a reward model's folder, a classifier's folder or Hub id, or MODULE:FUNCTION.
 Reward = RewardModel | Callable[..., Any] | str
@@ -35,17 +36,22 @@ class Scorer:
     def __init__(
         self, reward: Reward | Sequence[Reward], palm: PaLM, seq_len: int | None = None, name: str = "", *,
         weights: Sequence[float] = (), columns: Collection[str] = (), messages: bool = False,
-        model_class: str | None = None,
+        model_class: str | None = None, flag: str = "--reward",
     ) -> None:  # fmt: skip
         """`columns` are those of the prompts' records. `model_class` serves a reward model that was saved from one."""
         self.reward, self.name, self.tokenizer, self.device = reward, name, palm.tokenizer, palm.token_emb.weight.device
         given = list(reward) if isinstance(reward, list | tuple) else [reward]
         if not given or "" in given:
-            raise ValueError("give --reward: a reward model's folder, a Hugging Face classifier or MODULE:FUNCTION")
+            raise ValueError(f"give {flag}: a reward model's folder, a Hugging Face classifier or MODULE:FUNCTION")
         if len(weights) not in (0, len(given)) or not all(map(math.isfinite, weights)):
             raise ValueError(f"give one finite weight for each reward, {len(given)} in all, not {list(weights)}")
         self.weights = torch.tensor(list(weights) or [1] * len(given), dtype=torch.float32, device=self.device)
-        self.parts = [_open(one, palm, seq_len, columns, messages, model_class) for one in given]
+        self.parts = [open_reward(one, self.device, seq_len, columns, messages, model_class, flag) for one in given]
+        for part in self.parts:
+            if isinstance(part, ModelReward):
+                part.check_reads(palm)
+        self._warned: set[str] = set()
+        self.is_learned = any(part.is_learned for part in self.parts)
         names = [part.name for part in self.parts]
         self.names = [f"{n}-{names[: i + 1].count(n)}" if names.count(n) > 1 else n for i, n in enumerate(names)]
         if palm.tokenizer is None and (reader := next((part for part in self.parts if part.reads_text), None)):
@@ -67,7 +73,22 @@ class Scorer:
         results = (part(samples) for part in self.parts)
         each = torch.stack([result.to(self.device, non_blocking=result.is_cpu) for result in results], dim=1)
         total = (each * self.weights).nansum(dim=1).masked_fill(each.isnan().all(dim=1), math.nan)
+        self._note_cuts(samples)
         return torch.cat((each, total[:, None]), dim=1)
+
+    def _note_cuts(self, samples: Samples) -> None:
+        """Log the share of rows that a model could not read whole, and warn of the first."""
+        for name, (limit, rows) in samples.cut.items():
+            if any(rows) and name not in self._warned:
+                self._warned.add(name)
+                cause = f"{name} reads only {limit} tokens of a text, so {sum(rows)} of {len(rows)} responses were cut"
+                warnings.warn(f"{cause}; lower --max-new-tokens, or use shorter prompts", stacklevel=1)
+        if samples.cut:
+            samples.metrics["reward_truncated"] += map(any, zip(*(rows for _, rows in samples.cut.values())))
+
+    def sizes(self, table: Tensor) -> Tensor:
+        """How large the terms of each row's sum are, which says how much of that sum may be rounding."""
+        return (table[:, :-1] * self.weights).abs().nansum(dim=1)
 
     @staticmethod
     def sums(table: Tensor) -> Tensor:
@@ -98,22 +119,26 @@ def load_scorer(source: str | Sequence[str], palm: PaLM, model_class: str | None
     return Scorer(source, palm, model_class=model_class)
 
 
-def _open(
-    reward: Any, palm: PaLM, seq_len: int | None, columns: Collection[str], messages: bool, model_class: str | None
-) -> ModelReward | ClassifierReward | FunctionReward:
-    device, spec = palm.token_emb.weight.device, ""
+def is_function(spec: str) -> bool:
+    return bool(re.search(r"\.py(:\w*)?$", spec) or (user_code.NAME.fullmatch(spec) and not Path(spec).exists()))
+
+
+def open_reward(
+    reward: Any, device: torch.device, seq_len: int | None = None, columns: Collection[str] = (),
+    messages: bool = False, model_class: str | None = None, flag: str = "--reward",
+) -> ModelReward | ClassifierReward | FunctionReward:  # fmt: skip
+    """One reward in any of its forms. `flag` is the one that named it, for errors."""
+    spec = ""
     if isinstance(reward, str | Path):
         spec = str(reward)
-        is_code = re.search(r"\.py(:\w*)?$", spec) or (user_code.NAME.fullmatch(spec) and not Path(spec).exists())
-        if not is_code:
-            source, _, label = (spec, "", "") if Path(spec).exists() else spec.partition("#")
-            if is_classifier(source):
-                return load_classifier(source, label, device)
+        if not is_function(spec):
+            if is_classifier(spec):
+                return load_classifier(spec, device)
             model, _ = load_for_text(RewardModel, spec, None, device, model_class if saved_class(spec) else None)
-            return ModelReward(model, palm, trained_length(spec), Path(spec).resolve().name)
-        reward = user_code.find(spec, "--reward", "function")
+            return ModelReward(model, trained_length(spec), Path(spec).resolve().name)
+        reward = user_code.find(spec, flag, "function")
     if isinstance(reward, RewardModel):
-        return ModelReward(reward, palm, seq_len)
+        return ModelReward(reward, seq_len)
     if transformers := sys.modules.get("transformers"):
         is_theirs = isinstance(reward, nn.Module) and isinstance(
             getattr(reward, "config", 0), transformers.PretrainedConfig

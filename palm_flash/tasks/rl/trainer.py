@@ -4,6 +4,7 @@ import functools
 import hashlib
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, Literal, TypeVar, cast
@@ -17,10 +18,12 @@ from palm_flash.tasks.rl.grpo import GRPO, GRPOConfig
 from palm_flash.tasks.rl.ppo import PPO, PPOConfig
 from palm_flash.tasks.rl.prompts import Prompt, as_examples, columns_of
 from palm_flash.tasks.rl.rollout import Rollouts
-from palm_flash.tasks.rl.samples import as_text
+from palm_flash.tasks.rl.samples import Samples, as_text
 from palm_flash.tasks.rl.scoring import Reward, Scorer
+from palm_flash.tasks.shared.dataset import Dataset, load_prompts
 from palm_flash.tasks.shared.policy import copy_of
-from palm_flash.tasks.shared.tuning import Dataset, fingerprint, load_prompts, open_model
+from palm_flash.tasks.shared.tuning import fingerprint, open_model, resumed_settings
+from palm_flash.tasks.trainers import run_in_memory
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.loop import Loop
 
@@ -33,10 +36,10 @@ def rlhf(config: PPOConfig | GRPOConfig) -> dict[str, Any]:
     """Run or resume PPO or GRPO, and return the summary."""
     palm, config = open_model(config)
     data = load_prompts(config.prompts, palm, config)
-    scorer = _scorer(config.reward, palm, data, config)
+    task = _task(palm, config.reward, config.judge, data, config)
     if not config.train.dry_run:
-        data = replace(data, sha256=_hash(data.sha256, scorer.fingerprint()))
-    return Loop(_task(palm, scorer, data, config), config.train, asdict(config)).run()
+        task.data_hash = _hash(data.sha256, task.scorer.fingerprint())
+    return Loop(task, config.train, asdict(task.config)).run()
 
 
 def _naming_unknown_options(init: Method) -> Method:
@@ -62,6 +65,9 @@ class RLHFTrainer:
     The prompts are `prompt_token_ids`, with a `prompt_mask` if they are padded, or `prompts`: texts, chats, or rows
     with a "prompt" and columns for the rewards. `tokenizer` is a `Tokenizer`, or a function from the list of texts to
     their ids; unset, it is the model's. `PPOConfig`, `GRPOConfig` and `TrainConfig` explain the other options.
+
+    `valid_prompts` are held out: the verdict rests on them, `judge` scores the responses to them, and `train` leaves
+    the policy that was best on them in `policy`. Without them, the verdict is never "improved".
     """
 
     @_naming_unknown_options
@@ -70,8 +76,9 @@ class RLHFTrainer:
         reward_weights: Sequence[float] = (), reward_messages: bool = False,
         prompt_token_ids: Tensor | None = None, prompt_mask: Tensor | None = None,
         prompts: Iterable[Prompt] | None = None, tokenizer: Tokenizer | Callable | None = None,
+        valid_prompts: Iterable[Prompt] | None = None, judge: Reward | None = None,
         actor_lora: bool = True, actor_lora_r: int = RL.lora_r, actor_lr: float | None = None,
-        kl_div_loss_weight: float = RL.kl_weight, kl_limit: float | None = None,
+        kl_div_loss_weight: float = RL.kl_weight, kl_limit: float | Literal["auto"] | None = "auto",
         max_new_tokens: int = RL.max_new_tokens, temperature: float = RL.temperature,
         batch_size: int = TRAIN.batch_size, minibatches: int = RL.minibatches, epochs: int = RL.epochs,
         clip_ratio: float = RL.clip_ratio, group_size: int = GRPOConfig.group_size,
@@ -79,13 +86,14 @@ class RLHFTrainer:
         optimizer: str = TRAIN.optimizer, muon_lr: float = TRAIN.muon_lr, muon_equalize: bool = False,
         weight_decay: float | None = None, embedding_decay: float = TRAIN.embedding_decay,
         warmup_steps: int = TRAIN.warmup_steps, decay_share: float = TRAIN.decay_share, clip: float = TRAIN.clip,
+        lr_schedule: str = TRAIN.lr_schedule,
         accumulate: int = 1, precision: str = "auto", fp8: bool = False, compile: str = "auto",
         cuda_graphs: bool = True, activation_checkpointing: bool = False, timeout: float = TRAIN.timeout,
         seed: int = 0, out: str | None = None, resume: bool = False, stop_after: int | None = None,
         log_every: int = TRAIN.log_every, eval_every: int = 0, save_every: int = 0, keep: int = 0,
         tensorboard: bool = False, wandb: bool = False,
     ) -> None:  # fmt: skip
-        given = {name: value for name, value in locals().items() if name not in ("prompts", "tokenizer")}
+        given = {name: value for name, value in locals().items() if name not in ("prompts", "tokenizer", "judge")}
         if not isinstance(palm, PaLM):
             raise ValueError(f"palm must be a PaLM, not {type(palm).__name__}; see PaLM.from_pretrained")
         given |= {"lora": actor_lora, "lora_r": actor_lora_r, "kl_weight": kl_div_loss_weight}
@@ -99,14 +107,13 @@ class RLHFTrainer:
             self.policy.tokenizer = tokenizer
         self._tokenizer = tokenizer or palm.tokenizer
         examples = as_examples(palm, prompt_token_ids, prompt_mask, prompts, self._tokenizer)
-        data = Dataset("prompts", examples, [], {})
-        scorer = _scorer(reward_model, self.policy, data, config)
+        held_out = [] if valid_prompts is None else as_examples(palm, None, None, valid_prompts, self._tokenizer)
+        self.task = _task(self.policy, reward_model, judge, Dataset("prompts", examples, held_out, {}), config)
         if out:
             columns = [example.record.row for example in examples if len(example.record.row) > 1]
-            parts = fingerprint(palm), scorer.fingerprint(), [example.prompt for example in examples]
-            data = replace(data, sha256=_hash(*parts, *columns))
-        self.task = _task(self.policy, scorer, data, config)
-        self.loop = Loop(self.task, config.train, asdict(config))
+            parts = fingerprint(palm), self.task.scorer.fingerprint(), [e.prompt for e in examples + held_out]
+            self.task.data_hash = _hash(*parts, *columns)
+        self.loop = Loop(self.task, config.train, asdict(self.task.config))
         self.history = self.task.history  # each episode's rewards, KL a token and response length
 
     def train(
@@ -129,10 +136,7 @@ class RLHFTrainer:
         task.config = replace(task.config, train=replace(loop.config, steps=loop.step + num_episodes), **changes)
         task.eos_token = task.eos_token if eos_token is None else eos_token
         loop.config, loop.settings = task.config.train, asdict(task.config)
-        try:
-            return loop.run() | self.history[-1]
-        finally:
-            self.policy.eval()
+        return run_in_memory(loop, self.policy) | self.history[-1]
 
     @torch.no_grad()
     def generate(self, max_seq_len: int, *, prompt: Tensor | Prompt, num_samples: int = 4, **options: Any) -> Any:
@@ -154,14 +158,29 @@ class RLHFTrainer:
         return torch.tensor(best[0] + best[1], device=self.task.device)
 
 
-def _scorer(reward: Reward | Sequence[Reward], palm: PaLM, data: Dataset, config: PPOConfig | GRPOConfig) -> Scorer:
-    columns = columns_of(example.record for example in data.train + data.valid)
-    weights, messages = config.reward_weights, config.reward_messages
-    return Scorer(reward, palm, weights=weights, columns=columns, messages=messages, model_class=config.model_class)
+def _task(
+    palm: PaLM, reward: Reward | Sequence[Reward], judge: Reward | None, data: Dataset, config: PPOConfig | GRPOConfig
+) -> Rollouts:
+    options: dict[str, Any] = {"messages": config.reward_messages, "model_class": config.model_class}
+    options["columns"] = columns_of(example.record for example in data.train + data.valid)
+    scorer = Scorer(reward, palm, weights=config.reward_weights, **options)
+    second = None if judge is None else Scorer(judge, palm, flag="--judge", **options)
+    if second is not None and not config.train.dry_run:
+        _check_judge(second, scorer, data)
+    if config.kl_limit == "auto":
+        config = replace(config, kl_limit=resumed_settings(config).get("kl_limit", "auto"))
+    kind: Any = PPO if isinstance(config, PPOConfig) else GRPO
+    return kind(palm, scorer, data, config, second)
 
 
-def _task(palm: PaLM, scorer: Scorer, data: Dataset, config: PPOConfig | GRPOConfig) -> Rollouts:
-    return PPO(palm, scorer, data, config) if isinstance(config, PPOConfig) else GRPO(palm, scorer, data, config)
+def _check_judge(judge: Scorer, scorer: Scorer, data: Dataset) -> None:
+    """Let it score something now, so that a mistake in it costs no training."""
+    if not data.valid:
+        raise ValueError("a judge scores the responses to held-out prompts; give valid_prompts")
+    examples = data.valid[:2]
+    judge.score(Samples([(e.prompt, e.prompt[-8:]) for e in examples], judge.tokenizer, [e.record for e in examples]))
+    if judge.fingerprint() and judge.fingerprint() in scorer.fingerprint().split(" "):
+        warnings.warn("the judge is also a reward that is trained on, so it gives no second opinion", stacklevel=1)
 
 
 def _room(max_seq_len: int, prompt_length: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from palm_flash.tasks.shared.examples import Example
+from palm_flash.data.examples import Example
 
 Z = 1.96  # for 95%
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from palm_flash.tasks.pretrain.windows import to_device
+from palm_flash.data.examples import Row
+from palm_flash.tasks.pretrain.batches import to_device
 from palm_flash.training.task import Batch
 
 ROUND_TO = 16  # padded lengths, so that kernels and the allocator meet few shapes
 MIN_SHARED = 0.05  # of a batch's tokens
-
-Row = tuple[list[int], list[int]]  # a prompt and a response
 
 
 def pad(

@@ -10,41 +10,52 @@ from torch import Tensor
 
 from palm_flash.checkpoint.folder import Saved
 from palm_flash.checkpoint.pretrained import Pretrained
-from palm_flash.tasks.pretrain.windows import to_device
+from palm_flash.data import v1
+from palm_flash.data.examples import Example
+from palm_flash.data.order import Buckets, Mix, MixedBuckets
+from palm_flash.distributed import world
+from palm_flash.tasks.pretrain.batches import to_device
 from palm_flash.tasks.shared.batches import pad
-from palm_flash.tasks.shared.examples import RELEASED, Buckets, Example
-from palm_flash.tasks.shared.tuning import Dataset, TuneConfig, say
-from palm_flash.training import world
-from palm_flash.training.plan import DataSize
-from palm_flash.training.task import Batch, Task
+from palm_flash.tasks.shared.dataset import Dataset
+from palm_flash.tasks.shared.tuning import TuneConfig, say
+from palm_flash.training.task import Batch, DataSize, Task
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TuneConfig):
-    data: str = ""
-    """The file of records."""
+    data: str | tuple[str, ...] = ""
+    """The records: files, folders, globs or URLs."""
+    mix: tuple[float, ...] = ()
+    """A weight for each --data argument: its share of every batch. Each is then held out and reported by itself."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mix:
+            object.__setattr__(self, "mix", tuple(self.mix))
+            Mix(self.data, self.mix)  # which refuses wrong weights
 
 
 class Supervised(Task):
     rounded_shapes = True
     model: Pretrained
+    buckets: Buckets | MixedBuckets
+    mix: Mix | None
 
     def __init__(self, model: Pretrained, data: Dataset, config: TuneConfig) -> None:
-        self.model, self.data, self.train = model, data, config.train
+        self.model, self.data, self.config, self.train = model, data, config, config.train
         self.data_name, self.data_hash = data.name, data.sha256
         self.device = next(model.parameters()).device
-        lengths = [example.length for example in data.train]
-        if self.train.batch_size > len(lengths):
-            say(
-                f"--batch-size {self.train.batch_size} is more than the {len(lengths)} examples, so each step takes all"
-            )
-        self.buckets = Buckets(lengths, self.train.batch_size, self.train.seed, config.chat_layout == RELEASED)
-        records, tokens, steps = (
-            data.counts.get("train_records", len(lengths)),
-            _tokens(data.train),
-            self.buckets.per_pass,
-        )
-        self.size = DataSize(records, tokens, steps, tokens / steps)
+        lengths, size, seed = [example.length for example in data.train], self.train.batch_size, self.train.seed
+        self.mix, self.buckets = None, Buckets(lengths, size, seed, config.chat_layout == v1.LAYOUT)
+        tokens, step_tokens = _tokens(data.train), _tokens(data.train) / self.buckets.per_pass
+        if isinstance(config, SupervisedConfig) and data.sources:
+            self.mix = Mix(config.data, config.mix, seed)
+            self.buckets = MixedBuckets([[e.length for e in part.train] for part in data.sources], size, self.mix)
+            means = (_tokens(part.train) / len(part.train) for part in data.sources)
+            step_tokens = size * sum(share * mean for share, mean in zip(self.mix.shares, means))
+        elif size > len(lengths):
+            say(f"--batch-size {size} is more than the {len(lengths)} examples, so each step takes all")
+        self.size = DataSize(data.counts.get("train_records", len(lengths)), tokens, self.buckets.per_pass, step_tokens)
         if known := model.metadata.get("trained_length"):
             model.metadata = {**model.metadata, "trained_length": max(known, *lengths)}
 
@@ -59,6 +70,18 @@ class Supervised(Task):
     def held_out(self, measure: Callable[[Batch], Tensor]) -> Tensor:
         size = max(self.train.batch_size // self.train.accumulate, 1)
         return for_each(self.data.valid, measure, size, self.device)
+
+    def by_source(self, values: Tensor, figures: Callable[[Tensor, Sequence[Example]], dict]) -> dict[str, Any]:
+        """The `figures` of what `held_out` gave: for all examples, and under --mix for each source, as NAME/SOURCE."""
+        results, parts = figures(values, self.data.valid), () if self.config.valid else self.data.sources
+        for part, own in zip(parts, values.split([len(part.valid) for part in parts]) if parts else ()):
+            each = figures(own, part.valid)
+            results |= {f"{name}/{part.name}": value for name, value in each.items() if name.startswith("valid_")}
+        return results
+
+    def plan(self, steps: int | None) -> dict[str, Any]:
+        sizes = [len(part.train) for part in self.data.sources]
+        return {"sources": self.mix.plan(sizes, steps and steps * self.train.batch_size)} if self.mix else {}
 
     def finish(self) -> dict[str, Any]:
         return dict(self.data.counts)

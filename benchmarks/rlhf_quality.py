@@ -1,0 +1,80 @@
+"""More points for the chart of examples/film_reviews.py: other seeds, other KL limits, and TRL's GRPO.
+
+    python benchmarks/rlhf_quality.py runs/reviews [--only trl] && python examples/film_reviews_judge.py runs/reviews
+
+Each run starts from that example's model, is rewarded by its reward model, and adds a file to its samples/. TRL tunes
+our export of the model on as many rollouts as our defaults take, over a grid of learning rates and KL weights.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from palm_flash.checkpoint.export import export
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from film_reviews import NEW_TOKENS, Sampler, read_lines, run, tuning_command
+
+TRL_ROLLOUTS = 128  # in one step
+
+
+def ours(algorithm: str, flags: str, sampler: Sampler, folder: Path, steps: int) -> float:
+    (summary,) = run(f"{tuning_command(algorithm, sampler.out)} --steps {steps} {flags} --out {folder}")
+    return summary["train_seconds"]
+
+
+def theirs(lr: float, beta: float, sampler: Sampler, folder: Path, steps: int) -> float:
+    import datasets
+    import trl
+
+    def reward(prompts: list[str], completions: list[str], **columns: list) -> list[float]:
+        with torch.autocast("cuda", torch.bfloat16, enabled=torch.cuda.is_available()):
+            return sampler.reward.score(completions, prompts=prompts).tolist()
+
+    export(sampler.start.saved(), folder, 256)
+    options = {"learning_rate": lr, "beta": beta, "max_steps": max(steps * 64 // TRL_ROLLOUTS, 1), "num_generations": 8}
+    options |= {"per_device_train_batch_size": TRL_ROLLOUTS, "max_completion_length": NEW_TOKENS}
+    options |= {"bf16": torch.cuda.is_available(), "optim": "adamw_torch_fused", "gradient_checkpointing": False}
+    config = trl.GRPOConfig(str(folder / "log"), save_strategy="no", report_to=[], logging_steps=20, **options)
+    prompts = datasets.Dataset.from_list(read_lines(sampler.out / "prompts.jsonl"))
+    trainer = trl.GRPOTrainer(str(folder), reward, config, prompts)
+    seconds = trainer.train().metrics["train_runtime"]
+    trainer.model.save_pretrained(folder)
+    return seconds
+
+
+def contenders() -> dict[str, tuple[str, Callable[..., float]]]:
+    """By name, the method as the chart calls it and the run."""
+    runs: dict[str, tuple[str, Callable[..., float]]] = {}
+    for algorithm in "ppo", "grpo":
+        for flags in "--seed 1", "--seed 2", "--kl-limit 0.04":
+            runs[f"{algorithm} {flags}"] = algorithm, partial(ours, algorithm, flags)
+    for lr in 1e-5, 3e-5:
+        for beta in 0.03, 0.1:
+            runs[f"trl lr {lr:g} beta {beta:g}"] = "TRL's GRPO", partial(theirs, lr, beta)
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path, help="the --out of examples/film_reviews.py")
+    parser.add_argument("--only", nargs="+", default=[""], help="beginnings of names, such as ppo or trl")
+    parser.add_argument("--steps", type=int, default=200, help="episodes of 64 rollouts")
+    args = parser.parse_args()
+    sampler = Sampler(args.out)
+    for name, (method, tune) in contenders().items():
+        if name.startswith(tuple(args.only)):
+            with tempfile.TemporaryDirectory() as scratch:
+                seconds = tune(sampler, folder := Path(scratch, "tuned"), args.steps)
+                result = sampler.policy(name, method, folder)
+            print(json.dumps({"name": name, "reward": result["reward"], "kl": result["kl"], "seconds": seconds}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""From files of records to the examples that a tuning command trains and validates on."""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from palm_flash.checkpoint.pretrained import Pretrained
+from palm_flash.data import chat, records, v1
+from palm_flash.data.examples import Example, encode, encode_prompt
+from palm_flash.data.files import Source, arguments, short_name
+from palm_flash.data.order import Mix
+from palm_flash.data.records import Record, RecordFile
+from palm_flash.data.tokenizer import Tokenizer
+from palm_flash.palm import PaLM
+from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, fingerprint, say
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    train: list[Example]
+    valid: list[Example]
+    counts: dict[str, int]
+    sha256: str = ""  # of the examples and of the model that they tune
+    sources: Sequence["Dataset"] = ()  # under --mix, the parts that `train` and `valid` are joined from
+
+
+def load_prompts(path: Source, palm: PaLM, config: TuneConfig) -> Dataset:
+    """A file as the prompts of rollouts. Each example's record keeps its row, for reward functions."""
+
+    def as_prompt(record: Record) -> Record:
+        question = record.question
+        return Record(
+            record.where, chat.as_text(question, as_prompt=True), context=question * record.is_chat, row=record.row
+        )
+
+    def encoded(record: Record, tokenizer: Tokenizer, seq_len: int, layout: int) -> list[Example]:
+        return [encode_prompt(record, tokenizer, seq_len, layout)]
+
+    check_can_stop(palm, config)
+    without = ("response", "chosen", "rejected")
+    return load_dataset(path, palm, config, as_prompt, encoded=encoded, without=without, replies=False)
+
+
+def load_dataset(
+    path: Source | RecordFile, palm: Pretrained, config: TuneConfig, shaped: Callable[[Record], Record | None],
+    predicted: bool = True, *, encoded: Callable[..., list[Example]] | None = None, without: Collection[str] = (),
+    replies: bool = True, valid: RecordFile | None = None,
+) -> Dataset:  # fmt: skip
+    """Read, split and encode a file. `shaped` gives a record as the task takes it, or None to leave it out, or raises.
+
+    `encoded` stands in for `encode`, and may make several examples of a record. The task ignores the fields `without`.
+    Records that are in memory come as a `RecordFile`, with their held-out ones as `valid`.
+    """
+    if not path:
+        raise ValueError("give the file of records to train on: --data, or for ppo and grpo --prompts")
+    layout = chat.layout_of(palm.metadata) if config.chat_layout is None else config.chat_layout
+    reader, mix = v1 if layout == v1.LAYOUT else records, getattr(config, "mix", ())
+    loader = _Loader(palm, config, layout, shaped, encoded or partial(_sides, predicted), without, replies)
+    if config.valid and not valid:
+        valid = reader.read_file(config.valid, config.columns, replies)
+    if isinstance(path, RecordFile):
+        return loader.load(path.path, path, valid)
+    if not mix:
+        return loader.load(short_name(path), reader.read_file(path, config.columns, replies), valid)
+    files = records.read_sources(arguments(path), config.columns)
+    parts = [loader.load(file.path, file, valid) for file in files]
+    if len({len(part.train[0].responses) for part in parts}) > 1:
+        raise ValueError("only some of the sources hold pairs; give --mix either pairs or ratings")
+    held = parts[:1] if valid else parts  # all share the one --valid
+    counts = {name: sum(part.counts[name] for part in parts) for name in parts[0].counts}
+    counts["valid_records"] = sum(part.counts["valid_records"] for part in held)
+    train, held_out = [e for part in parts for e in part.train], [e for part in held for e in part.valid]
+    return Dataset(short_name(path), train, held_out, counts, Mix(path, mix).sha256([p.sha256 for p in parts]), parts)
+
+
+@dataclass
+class _Loader:
+    """Turns one source's records into a `Dataset`, and says what became of them."""
+
+    palm: Pretrained
+    config: TuneConfig
+    layout: int
+    shaped: Callable[[Record], Record | None]
+    encoded: Callable[..., list[Example]]
+    without: Collection[str]
+    replies: bool
+
+    def load(self, name: str, file: RecordFile, valid: RecordFile | None) -> Dataset:
+        config, files = self.config, [file] if valid is None else [file, valid]
+        splits = [self._records(each) for each in files]
+        unlearned = sum(len(each.records) for each in files) - sum(map(len, splits))
+        if valid is None:
+            reader = v1 if self.layout == v1.LAYOUT else records
+            splits = list(reader.hold_out(splits[0], config.valid_share, config.train.seed))
+        elif (splits[0][0].rejected is None) != (splits[1][0].rejected is None):
+            raise ValueError(f"only one of {file.path} and {valid.path} holds pairs; give both the same shape")
+        names = file.path, valid.path if valid else f"the held-out part of {file.path}"
+        groups = [self._examples(split, name) for split, name in zip(splits, names)]
+
+        counts = {"train_records": len(groups[0]), "valid_records": len(groups[1])}
+        counts["truncated"] = sum(any(e.truncated for e in examples) for examples in groups[0] + groups[1])
+        counts["dropped"], counts["unlearned"] = sum(map(len, splits)) - sum(map(len, groups)), unlearned
+        text = "{train_records} records to train on, {valid_records} held out; {truncated} truncated to {length} tokens"
+        text += ", {dropped} dropped as pairs with identical sides" * (splits[0][0].rejected is not None)
+        text += ", {unlearned} not learned for a false label or a weight of 0" * (unlearned > 0)
+        say(f"{file.path}: {text.format(length=config.seq_len, **counts)}")
+        if self.layout == 1 and any(record.is_chat for record in splits[0]):
+            say(
+                "The model keeps chat layout 1, where only the last message has an end token; "
+                "sft --chat-layout 2 changes it"
+            )
+        train, held = ([example for examples in group for example in examples] for group in groups)
+        return Dataset(name, train, held, counts, self._hash(train, held))
+
+    def _records(self, file: RecordFile) -> list[Record]:
+        say(file.describe(self.without, "unused" if self.replies else "for reward functions"))
+        if not (kept := [record for record in map(self.shaped, file.records) if record is not None]):
+            raise ValueError(f"every reply in {file.path} has a false label or a weight of 0; give some to learn")
+        return kept
+
+    def _examples(self, split: list[Record], name: str) -> list[list[Example]]:
+        """Those of each record that gives any."""
+        length = self.config.seq_len
+        if not (kept := list(filter(None, (self.encoded(r, self.palm.tokenizer, length, self.layout) for r in split)))):
+            raise ValueError(
+                f"in every pair of {name} the two sides are the same within {length} tokens; "
+                "check the file, or raise --seq-len"
+            )
+        return kept
+
+    def _hash(self, *splits: list[Example]) -> str:
+        digest = hashlib.sha256(b"" if self.config.train.dry_run else fingerprint(self.palm).encode())
+        for examples in splits:
+            digest.update(json.dumps([(e.prompt, e.responses, e.record.rating) for e in examples]).encode())
+            if self.layout != v1.LAYOUT:
+                more = [e.learned if self.replies else e.record.row for e in examples]
+                digest.update(json.dumps(more, default=str).encode())
+        return digest.hexdigest()
+
+
+def _sides(predicted: bool, record: Record, tokenizer: Tokenizer, seq_len: int, layout: int) -> list[Example]:
+    """The record's one example, unless it is a pair whose sides are the same."""
+    example = encode(record, tokenizer, seq_len, predicted, layout)
+    return [] if len(example.responses) == 2 and example.responses[0] == example.responses[1] else [example]
