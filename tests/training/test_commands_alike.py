@@ -15,6 +15,8 @@ from support import ROOT, small_palm
 
 from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.tasks.rl.grpo import GRPOConfig
+from palm_flash.tasks.rl.ppo import PPOConfig
 from palm_flash.training import report
 
 RL = "--model base --prompts pairs.jsonl --reward token_sum:reward --max-new-tokens 4 --minibatches 2 --eval-samples 4"
@@ -99,7 +101,8 @@ def test_a_run_keeps_to_its_plan_and_its_config_file_repeats_it(name, capsys):
 @each_command
 def test_epochs_are_passes_over_the_data_except_in_rl(name, capsys):
     plan = result(line(name, "--epochs 2 --dry-run"), capsys)
-    expected = {"pretrain": -(-2 * plan["train_tokens"] // (4 * 16)), "ppo": 100, "grpo": 100}
+    expected = {"pretrain": -(-2 * plan["train_tokens"] // (4 * 16))}
+    expected |= {"ppo": PPOConfig.train.steps, "grpo": GRPOConfig.train.steps}
     assert plan["steps"] == expected.get(name, 2 * -(-plan["documents"] // 4))
 
 

@@ -74,12 +74,8 @@ def read_records(path: Source, columns: Columns = (), replies: bool = True) -> l
     return file.records
 
 
-def read_file(path: Source, columns: Columns = (), replies: bool = True, released: bool = False) -> RecordFile:
+def read_file(path: Source, columns: Columns = (), replies: bool = True) -> RecordFile:
     """The records of a file, folder, glob or URL, or of several joined. Without `replies` only the prompts matter."""
-    if released:  # FORWARD
-        from palm_flash.data import v1
-
-        return v1.read_file(path, columns)
     return read_sources([path], columns, replies)[0]
 
 

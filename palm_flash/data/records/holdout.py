@@ -9,17 +9,13 @@ from palm_flash.data.records.shapes import Record
 MIN_GREETINGS = 5
 
 
-def hold_out(
-    records: list[Record], fraction: float, seed: int, released: bool = False
-) -> tuple[list[Record], list[Record]]:
+def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
     """(train, valid), with about `fraction` of the records in valid and no prompt on both sides.
 
     Dialogues with the same first message stay in the same split. If that message is very common, such as "Hi", they
     are grouped by their whole prompt instead.
     """
     topics = list(map(opening, records))
-    if released:  # FORWARD
-        return by_topic(records, topics, fraction, seed)
     sizes, common = Counter(topics), min(max(2 * (fraction * len(records)), MIN_GREETINGS), len(records))
     topics = [(r.prompt or topic) if sizes[topic] >= common else topic for r, topic in zip(records, topics)]
     return by_topic(records, topics, fraction, seed)

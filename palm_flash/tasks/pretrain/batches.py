@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from palm_flash.data.corpus import Split
 from palm_flash.data.order import Mix
+from palm_flash.distributed import world
+from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.palm import PaLM
-from palm_flash.training import world
-from palm_flash.training.context_parallel import ContextParallel
 
 ON_DEVICE_BYTES = 2**28  # a larger text stays memory-mapped, and each batch is copied over
 MAX_SHUFFLED = 2**20  # more sequences are shuffled in groups, so that the order takes little memory

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.data.records.columns import ANSWERS, field_name, flag, parse_columns  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.data.records.shapes import Record, shared_length  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.data.corpus.sources import builtin_file, plain_file, unpack  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.runtime.modules import evaluating  # noqa: F401

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from palm_flash.runtime.dtypes import *

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.distributed.context_parallel import ContextParallel  # noqa: F401

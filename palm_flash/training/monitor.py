@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.runs.monitor import Monitor  # noqa: F401

@@ -1,2 +1,0 @@
-# FORWARD
-from palm_flash.training.task import DataSize, weights_device  # noqa: F401
