@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from palm_flash.data.terminal import progress
 
@@ -63,6 +64,10 @@ def cached(key: str, suffix: str, chunks: Content) -> Path:
         if path := whole():  # another process finished first
             return path
         raise
+
+
+def opened(key: str, suffix: str, chunks: Content) -> IO[bytes]:
+    return cached(key, suffix, chunks).open("rb")
 
 
 def stamp(path: Path) -> str:

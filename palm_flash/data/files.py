@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import time
 import uuid
 import zipfile
 from collections import deque
@@ -25,6 +26,8 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 ARCHIVES = (".7z", ".rar", ".tar", ".tgz")
 RUN_MARKS = (".palm-flash.json", ".palm-flash.lock", "state/progress.json")  # a run's folder holds one of these
 UNSTABLE = ("name", "url", "last_commit", "security")  # details of a remote file that change while its bytes do not
+RETRY_SECONDS = (1, 2, 4, 8, 16)  # the waits before a listing that was rate-limited is asked for again
+HEAD_BYTES = 1 << 16  # of a file, which show what kind it is
 
 Source = str | Path | Sequence[str | Path]
 
@@ -70,6 +73,13 @@ class File:
                 yield io.BufferedReader(stream, CHUNK_BYTES)
             else:
                 yield file
+
+    def chunks(self, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        with self.unpacked() as content:
+            yield from iter(lambda: content.read(size), b"")
+
+    def head(self) -> bytes:
+        return next(self.chunks(HEAD_BYTES), b"")
 
 
 class _Streams(io.RawIOBase):
@@ -148,32 +158,17 @@ def unchanged(chunks: Iterable[bytes], files: Iterable[File]) -> Iterator[bytes]
 
 
 def _local(name: str) -> list[File]:
-    path = Path(name).expanduser()
-    if not (matches := list(_matches(Path(), path.parts))):
-        raise FileNotFoundError(f"there is no file or folder {path}; give a file, a folder, a glob or a URL")
-    found = _walk(matches)
+    """A glob, which unlike Python's own stops at a folder that it cannot list, and follows a loop of links once."""
+    found = [Path()]
+    for part in Path(name).expanduser().parts:
+        folders = [path for path in found if path.is_dir()]
+        found = _walk(folders) if part == "**" else [entry for folder in folders for entry in _entries(folder, part)]
+    if not found:
+        raise FileNotFoundError(f"there is no file or folder {name}; give a file, a folder, a glob or a URL")
+    found = _walk(found)
     if broken := [path for path in found if not path.exists()]:
         raise FileNotFoundError(f"{broken[0]} is a link to nothing; mend or remove it")
     return [File.local(path) for path in found if path.is_file()]
-
-
-def _matches(base: Path, pattern: Sequence[str]) -> Iterator[Path]:
-    """A glob, which unlike Python's own stops at a folder that it cannot list, and follows a loop of links once."""
-    if not pattern:
-        yield base
-        return
-    part, *rest = pattern
-    if part == "**" and not rest:
-        found = [base]
-    elif part == "**":
-        found = _walk([base])
-    elif (base / part).exists():
-        found = [base / part]
-    else:
-        found = list(_entries(base, part)) if set("*?[") & set(part) else []
-    for path in found:
-        if path.is_dir() or not rest:
-            yield from _matches(path, rest)
 
 
 def _walk(roots: list[Path]) -> list[Path]:
@@ -184,14 +179,17 @@ def _walk(roots: list[Path]) -> list[Path]:
             if path.resolve() in entered:
                 continue
             entered.add(path.resolve())
-            for entry in _entries(path):
+            for entry in _entries(path, "*"):
                 (waiting.append if entry.is_symlink() else waiting.appendleft)(entry)
         found.add(path)
     return sorted(found)
 
 
-def _entries(folder: Path, pattern: str = "*") -> Iterator[Path]:
-    """What a folder holds, but for hidden files and what palm-flash itself writes."""
+def _entries(folder: Path, pattern: str) -> Iterator[Path]:
+    """What matches in a folder. Hidden files, and what palm-flash itself writes, match only their own name."""
+    if pattern != "*" and os.path.lexists(folder / pattern):
+        yield folder / pattern
+        return
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
@@ -205,38 +203,44 @@ def _entries(folder: Path, pattern: str = "*") -> Iterator[Path]:
             yield entry
 
 
-def _remote(url: str) -> list[File]:
-    import fsspec
-
-    is_web, revision = url.startswith(("http://", "https://")), ""
+def _remote(url: str, waits: Sequence[float] = RETRY_SECONDS) -> list[File]:
     if url.startswith("hf://"):
         require("huggingface_hub", f"Reading {url}")
     try:
-        system, path = fsspec.url_to_fs(url, skip_instance_cache=True)  # a kept instance would remember its listings
-        if url.startswith("hf://"):
-            path, revision = _pinned(system, path)
-        if is_web and not (shown(url).endswith("/") or "*" in shown(url)):  # to list it would be to download it
-            names = [path]
-        else:
-            names = system.glob(f"{path.rstrip('/')}/**" if "*" not in path and system.isdir(path) else path)
-        named = set(PurePath(path).parts)  # a hidden folder that the pattern spells out is meant
-        names = [name for name in names if not (_hidden(set(PurePath(name).parts) - named) or name.endswith("/"))]
-        found = {name: info for name in sorted(names, key=PurePath) if (info := system.info(name))["type"] == "file"}
+        files = list(_listing(url))
     except Exception as error:  # each file system has its own errors, and its HTTP client's
+        # huggingface_hub retries a download by itself, but not its look-ups of a repository.
+        if waits and getattr(getattr(error, "response", None), "status_code", None) == 429:
+            time.sleep(waits[0])
+            return _remote(url, waits[1:])
         cause = " ".join(str(error.__cause__ or error).split())[:200].replace(url, shown(url))
         raise OSError(f"cannot list {shown(url)} ({cause}); check the name, your access and the connection") from error
-    if not found:
+    if not files:
         raise FileNotFoundError(f"there is no file at {url}; check the name (a data set is hf://datasets/OWNER/NAME)")
+    return files
 
-    def file(path: str, info: dict[str, Any]) -> File:
-        name = (path if is_web else system.unstrip_protocol(path)).replace(revision, "")
+
+def _listing(url: str) -> Iterator[File]:
+    """The files at a URL. Each is downloaded into the cache when it is first opened."""
+    import fsspec
+
+    system, path = fsspec.url_to_fs(url, skip_instance_cache=True)  # a kept instance would remember its listings
+    path, revision = _pinned(system, path) if url.startswith("hf://") else (path, "")
+    is_web = url.startswith(("http://", "https://"))
+    if is_web and not (shown(url).endswith("/") or "*" in shown(url)):  # to list it would be to download it
+        matches = [path]
+    else:
+        matches = system.glob(f"{path.rstrip('/')}/**" if "*" not in path and system.isdir(path) else path)
+    for match in sorted(matches, key=PurePath):
+        is_hidden = _hidden(set(PurePath(match).parts) - set(PurePath(path).parts))  # unless the URL spells it out
+        if is_hidden or match.endswith("/") or (info := system.info(match))["type"] != "file":
+            continue
+        name = (match if is_web else system.unstrip_protocol(match)).replace(revision, "")
         stamp = f"{name} {sorted((key, value) for key, value in info.items() if key not in UNSTABLE)}"
         if is_web and not info.keys() & {"ETag", "Last-Modified"}:  # nothing would show that it has changed
             stamp += uuid.uuid4().hex
-        download = _naming(shown(name))(partial(system.get_file, path))
-        return File(shown(name), stamp, lambda: cache.cached(stamp, ".download", download).open("rb"))
-
-    return [file(path, info) for path, info in found.items()]
+        download = _naming(shown(name))(partial(system.get_file, match))
+        yield File(shown(name), stamp, partial(cache.opened, stamp, ".download", download))
 
 
 def _pinned(system: Any, path: str) -> tuple[str, str]:
@@ -249,7 +253,9 @@ def _pinned(system: Any, path: str) -> tuple[str, str]:
     api = HfApi(system.endpoint, system.token)
     commit = api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha or place.revision
     kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
-    return f"{kind}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/"), f"@{commit}"
+    path = f"{kind}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/")
+    system.resolve_path(path)  # here a failure raises, where `isdir` and `glob` would take it for a missing file
+    return path, f"@{commit}"
 
 
 def _hidden(names: Iterable[str]) -> bool:

@@ -32,7 +32,7 @@ TOO_LONG = "the record has more than {:,} characters; shorten or split it"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep; flatten it"
 
 Rows = Iterator[tuple[int, Any]]
-_DECODER = json.JSONDecoder(parse_int=lambda text: int(text) if len(text) < 300 else float(text))  # int() has a limit
+_DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]+")
 
 
@@ -53,7 +53,7 @@ def read_rows(
             return
         with file.unpacked() as content:
             # Bytes that are not UTF-8 come through as surrogates, so that the error can name their line.
-            text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape")
+            text = io.TextIOWrapper(content, "utf-8", "surrogateescape")
             if file.suffix in (".csv", ".tsv"):
                 yield from read_table(_lines(text, limit), names, limit)
             else:
@@ -96,10 +96,14 @@ def at(where: str) -> Iterator[None]:
 
 
 def _check_text(line: int, text: str, limit: int) -> None:
-    suspect = "\0" in text or (not text.isascii() and text.encode(errors="ignore") != text.encode(errors="replace"))
-    if suspect and (found := re.search("[\0\udc80-\udcff]", text)):  # the search alone is several times slower
-        cause = "holds a NUL byte, as UTF-16 and binary files do" if found[0] == "\0" else "is not UTF-8"
-        raise RowError(line + text.count("\n", 0, found.start()), f"the text {cause}; save the file as UTF-8 text")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start)
+        raise RowError(line, "the text is not UTF-8; save the file as UTF-8 text") from None
+    if "\0" in text:
+        line += text.count("\n", 0, text.index("\0"))
+        raise RowError(line, "the text holds a NUL byte, as UTF-16 and binary files do; save the file as UTF-8 text")
     if len(text) - text.endswith("\n") > limit:
         raise RowError(line, TOO_LONG.format(limit))
 
@@ -169,6 +173,8 @@ def _json_value(line: int, text: str, at: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         line += text.count("\n", at, error.pos)
         raise RowError(line, f"not valid JSON ({error.msg.removesuffix(' at')}); mend or remove the record") from error
+    except ValueError:
+        raise RowError(line, "a number has too many digits; write it in quotes") from None
     level = [value] if type(value) in (dict, list) else []
     for _ in range(MAX_NESTING):
         level = [x for it in level for x in (it.values() if type(it) is dict else it) if type(x) in (dict, list)]

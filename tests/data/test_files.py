@@ -235,7 +235,7 @@ def test_hub_shards_are_of_one_commit_cached_and_retried(monkeypatch):
     old, new = "a" * 40, "b" * 40
     commits = {old: {"0.parquet": parquet("zero"), "1.jsonl": LINES}}
     commits[new] = commits[old] | {"1.jsonl": LINES.replace(b"two", b"six")}
-    head, downloads = [old], []
+    head, downloads, lookups = [old], [], []
 
     def answer(method, path):
         path = path.partition("?")[0]
@@ -246,10 +246,14 @@ def test_hub_shards_are_of_one_commit_cached_and_retried(monkeypatch):
             downloads.append(name := path.rpartition("/")[2])
             head[0] = new  # the data set is updated during the read
             return (429, {}, b"") if len(downloads) == 1 else (200, {}, commits[commit][name])
+        lookups.extend([path] * ("/tree/" not in path))
+        if "/tree/" not in path and len(lookups) in (1, 3, 6):  # each attempt gets one look-up further
+            return 429, {}, b"{}"
         tree = [{"type": "file", "path": n, "size": len(d), "oid": str(hash(d))} for n, d in commits[commit].items()]
         return 200, {}, json.dumps(tree if "/tree/" in path else {"id": "me/set", "sha": commit}).encode()
 
     with serving(answer, monkeypatch) as address:
+        monkeypatch.setattr("time.sleep", lambda _: None)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"

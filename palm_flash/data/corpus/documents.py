@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Literal
 
 from palm_flash.data.cache import CHUNK_BYTES
-from palm_flash.data.corpus.sources import Joined, joined, stored
+from palm_flash.data.corpus.sources import Summary, joined, stored
 from palm_flash.data.files import BadData, File, parts
 from palm_flash.data.tables import JSON_LINES, MAX_DOCUMENT, TABLES, field_name, head_columns, read_rows
-from palm_flash.data.terminal import progress, warn
+from palm_flash.data.terminal import warn
 
 END = b"\xff"
-HEAD_BYTES = 1 << 16  # of a file, which show whether it is text
 CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])  # text has next to none of these
 
 Form = Literal["plain", "documents", "tokens"]
@@ -47,26 +47,32 @@ def unescaped(flag: str) -> str:
     return re.sub(r"\\[nftr\\]", lambda match: codecs.decode(match[0], "unicode_escape"), flag)
 
 
-def prepare(files: list[File], reading: Reading, subwords: bool) -> tuple[Joined, Form]:
+def prepare(files: list[File], reading: Reading, subwords: bool) -> tuple[Path, Summary, Form]:
     """The local file, and what it holds. Only for `subwords` must text be UTF-8, and is a .bin taken as token ids."""
     if reading.raw:
         if tables := [file for file in files if file.suffix == ".parquet"]:
             raise ValueError(f"{tables[0].name} is Parquet, whose bytes are not text; leave out --raw")
-        return joined(files), "plain"
+        return *joined(files), "plain"
     if subwords and (ids := [file for file in files if file.suffix == ".bin"]):
         if len(ids) < len(files) or reading.separator:
             raise ValueError(f"{ids[0].name} holds token ids; give .bin files alone, without text or --separator")
-        return joined(files, between=b""), "tokens"
+        return *joined(files, between=b""), "tokens"
     if _is_one_text(files, reading):
         if reading.text_column != "text":
             warn("--text-column is for files of rows, so it does nothing to a plain text")
         for note in [note for part in parts(files) if (note := _check_is_text(part, reading))][:1]:
             warn(note)
-        return joined(files), "plain"
-    text = stored(files, f"{reading} {subwords}", partial(_documents, reading, subwords))
-    for note in text.notes.values():
-        warn(note)
-    return text, "documents"
+        return *joined(files), "plain"
+    path, found = stored(files, f"{reading} {subwords}", partial(_documents, reading, subwords))
+    if found.warning:
+        warn(found.warning)
+    if found.tables and found.text_file:
+        warn(f"text files such as {found.text_file} are read too; a glob can leave them out")
+    if found.empty:
+        warn(f"empty documents skipped: {found.empty:,}")
+    if reading.separator and not found.separators:
+        warn(f"--separator {unescaped(reading.separator)!r} is nowhere in the data; check its spelling")
+    return path, found, "documents"
 
 
 def _is_one_text(files: list[File], reading: Reading) -> bool:
@@ -90,10 +96,9 @@ def _is_table(file: File, reading: Reading) -> bool:
     return False
 
 
-def _check_is_text(file: File, reading: Reading) -> str | None:
+def _check_is_text(file: File, reading: Reading) -> str:
     """Refuse a binary file. Of one that is text but was hardly meant to be read so, return a warning."""
-    with file.unpacked() as content:
-        head = content.read(HEAD_BYTES)
+    head = file.head()
     controls = 1 - len(head.translate(None, CONTROLS)) / len(head) if head else 0
     is_utf8 = not re.search("[\udc80-\udcff]", codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head))
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -105,7 +110,7 @@ def _check_is_text(file: File, reading: Reading) -> str | None:
     if file.suffix == ".bin":
         return f"{file.name} is read as bytes; {ids}, and if not, add --raw"
     if file.suffix not in TABLES:
-        return None
+        return ""
     names = head_columns(file, [field_name(reading.text_column)])
     return (
         f"{file.name} has no column {reading.text_column!r}, so it is read as plain text, names and punctuation "
@@ -113,39 +118,17 @@ def _check_is_text(file: File, reading: Reading) -> str | None:
     )
 
 
-def _documents(reading: Reading, subwords: bool, files: Iterable[File], notes: dict[str, str]) -> Iterator[bytes]:
-    """The stored form. `notes` gets the first warning of each kind."""
+def _documents(reading: Reading, subwords: bool, file: File, found: Summary) -> Iterator[bytes]:
+    """One file in the stored form."""
     separator = unescaped(reading.separator or "").encode()
-    empty, has_tables, separated = 0, False, False
-    with progress("reading documents") as bar:
-        for part in parts(files):
-            texts: Iterable[Iterable[bytes]]
-            if _is_table(part, reading):
-                texts, has_tables = ([text] for text in _column(part, reading.text_column)), True
-            else:
-                texts = [_chunks(part, subwords)]
-                notes.setdefault("mixed", f"text files such as {part.name} are read too; a glob can leave them out")
-                if note := _check_is_text(part, reading):
-                    notes.setdefault("structured", note)
-            for text in texts:
-                is_open = wrote = False
-                for chunk in _separated(text, separator) if separator else text:
-                    if chunk is None:
-                        separated = True
-                        yield END * is_open
-                        is_open = False
-                    elif chunk:
-                        yield chunk
-                        bar.update(len(chunk))
-                        is_open = wrote = True
-                yield END * is_open
-                empty += not wrote
-    if not has_tables:
-        notes.pop("mixed", None)
-    if empty:
-        notes["empty"] = f"empty documents skipped: {empty:,}"
-    if separator and not separated:
-        notes["separator"] = f"--separator {separator.decode()!r} is nowhere in the data; check its spelling"
+    if _is_table(file, reading):
+        found.tables += 1
+        for text in _column(file, reading.text_column):
+            yield text + END if text and not separator else b"".join(_ended([text], separator, found))
+    else:
+        warning = _check_is_text(file, reading)
+        found.text_file, found.warning = found.text_file or file.name, found.warning or warning
+        yield from _ended(_chunks(file, subwords), separator, found)
 
 
 def _column(file: File, name: str) -> Iterator[bytes]:
@@ -164,38 +147,35 @@ def _column(file: File, name: str) -> Iterator[bytes]:
             raise BadData(f"{file.name}:{line}: {cause}; mend or remove the row") from None
 
 
-def _chunks(file: File, check: bool) -> Iterator[bytes]:
-    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    with file.unpacked() as content:
-        first = content.read(CHUNK_BYTES).removeprefix(codecs.BOM_UTF8)
-        for chunk in chain([first], iter(lambda: content.read(CHUNK_BYTES), b"")):
-            yield chunk
-            if check:
-                line = _check_utf8(decoder, chunk, file, line)
-        _check_utf8(decoder, b"", file, line)
-
-
-def _check_utf8(decoder: codecs.IncrementalDecoder, chunk: bytes, file: File, line: int) -> int:
-    """The line that follows `chunk`. An empty chunk ends the file."""
+def _chunks(file: File, must_be_utf8: bool) -> Iterator[bytes]:
+    decoder, line, chunks = codecs.getincrementaldecoder("utf-8")(), 1, file.chunks(CHUNK_BYTES)
     try:
-        decoder.decode(chunk, final=not chunk)
+        for chunk in chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks):
+            if must_be_utf8:
+                decoder.decode(chunk)
+                line += chunk.count(b"\n")
+            yield chunk
+        decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
         raise BadData(f"{file.name}:{line}: the text is not UTF-8; convert it, or use the bytes tokenizer") from None
-    return line + chunk.count(b"\n")
 
 
-def _separated(chunks: Iterable[bytes], separator: bytes) -> Iterator[bytes | None]:
-    """The text, with None in place of each separator and of the line breaks that follow it."""
+def _ended(chunks: Iterable[bytes], separator: bytes, found: Summary) -> Iterator[bytes]:
+    """A text with END after each of its documents. A separator goes, and so do the line breaks that follow it."""
     pattern = re.compile(rb"\r?\n".join(map(re.escape, separator.split(b"\n"))))
-    held, fresh = b"", False
-    for chunk in chain(chunks, [None]):
-        pieces = pattern.split(held + (chunk or b""))
-        if chunk is not None:  # the end may be the start of a separator
+    held, is_open, is_empty, is_first = b"", False, True, True
+    for chunk in chain(chunks, [b""]):
+        pieces = pattern.split(held + chunk) if separator else [chunk]
+        if separator and chunk:  # its end may be the start of a separator
             pieces[-1], held = pieces[-1][: -2 * len(separator)], pieces[-1][-2 * len(separator) :]
+        found.separators += len(pieces) - 1
         for index, piece in enumerate(pieces):
             if index:
-                yield None
-            piece = piece.lstrip(b"\r\n") if (fresh := fresh or index > 0) else piece
-            fresh = fresh and not piece
-            yield piece
+                yield END * is_open
+                is_open = is_first = False
+            if piece := piece if is_open or is_first else piece.lstrip(b"\r\n"):
+                yield piece
+                is_open, is_empty = True, False
+    yield END * is_open
+    found.empty += is_empty

@@ -5,55 +5,70 @@ import json
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from palm_flash.data.cache import CHUNK_BYTES, cached, sha256
+from palm_flash.data.cache import cached, sha256
 from palm_flash.data.files import File, find_files, parts, unchanged
 from palm_flash.data.terminal import progress
 
 PASSAGE_BYTES = 4096
 
 
-class Joined(NamedTuple):
-    path: Path
-    starts: list[int]  # where the content of each file begins
-    notes: dict[str, str]  # what the user should know of it, to be said at every start
+@dataclass
+class Summary:
+    """What was found while the files were read. It is cached beside their text, so that every start can warn of it."""
+
+    starts: list[int] = field(default_factory=list)  # where the content of each file begins
+    tables: int = 0
+    separators: int = 0
+    empty: int = 0  # documents that were skipped
+    text_file: str = ""  # the first file that is no table
+    warning: str = ""  # the first about a file
 
 
 def plain_file(path: Path) -> Path:
     """`path` itself, or its text unpacked into the cache."""
-    return joined(find_files(path)).path
+    return joined(find_files(path))[0]
 
 
-def joined(files: list[File], between: bytes = b"\n") -> Joined:
+def unpack(files: Iterable[Path], between: bytes = b"\n") -> Iterator[bytes]:
+    """The content of the files and of their members, with `between` after each text but the last."""
+    return File.local(joined(list(map(File.local, files)), between)[0]).chunks()
+
+
+def joined(files: list[File], between: bytes = b"\n") -> tuple[Path, Summary]:
     """One local file with the bytes of all."""
     if len(files) == 1 and files[0].path and not files[0].compression and files[0].suffix != ".zip":
-        return Joined(files[0].path, [0], {})
-    return stored(files, repr(between), lambda files, _: unpack(files, between))
+        return files[0].path, Summary([0])
+    return stored(files, repr(between), lambda file, _: file.chunks(), between)
 
 
-def stored(files: list[File], how: str, read: Callable[[Iterable[File], dict[str, str]], Iterable[bytes]]) -> Joined:
-    """What `read(files, notes)` makes of the files, kept in the cache under their identity and `how`."""
-    key, size, starts, notes = f"{identity(files)} {how}", 0, [], dict[str, str]()
-
-    def noted() -> Iterator[File]:
-        for file in files:
-            starts.append(size)
-            yield file
+def stored(
+    files: list[File], how: str, read: Callable[[File, Summary], Iterable[bytes]], between: bytes = b""
+) -> tuple[Path, Summary]:
+    """What `read` makes of each file, joined in the cache under the files' identity and `how`."""
+    key, summary = f"{identity(files)} {how}", Summary()
 
     def chunks() -> Iterator[bytes]:
-        nonlocal size
-        for chunk in unchanged(read(noted(), notes), files):
-            size += len(chunk)
-            yield chunk
+        size = 0
+        with progress("reading") as bar:
+            for file in files:
+                summary.starts.append(size)
+                for part in parts([file]):
+                    gap = between if size else b""
+                    for chunk in read(part, summary):
+                        yield (chunk := gap + chunk)
+                        size, gap = size + len(chunk), b""
+                        bar.update(len(chunk))
 
-    def summary() -> Iterator[bytes]:
-        for _ in () if starts else chunks():  # the text was in the cache, and its summary was lost
+    def as_json() -> Iterator[bytes]:
+        for _ in () if summary.starts else chunks():  # the text was in the cache, and its summary was lost
             pass
-        yield json.dumps([starts, notes]).encode()
+        yield json.dumps(asdict(summary)).encode()
 
-    return Joined(cached(key, ".text", chunks()), *json.loads(cached(key, ".summary", summary()).read_text()))
+    path = cached(key, ".text", unchanged(chunks(), files))
+    return path, Summary(**json.loads(cached(key, ".found", as_json()).read_text()))
 
 
 def identity(files: list[File]) -> str:
@@ -61,21 +76,6 @@ def identity(files: list[File]) -> str:
     if len(files) == 1 and files[0].path:
         return f"{sha256(files[0].path)} {files[0].path.name}"
     return "\n".join(file.stamp for file in files)
-
-
-def unpack(files: Iterable[Path | File], between: bytes = b"\n") -> Iterator[bytes]:
-    """The content of the files and of their members, with `between` after each text but the last."""
-    gap = b""
-    with progress("unpacking") as bar:
-        for part in parts(file if isinstance(file, File) else File.local(file) for file in files):
-            with part.unpacked() as content:
-                if chunk := content.read(CHUNK_BYTES):
-                    yield gap
-                    gap = between
-                while chunk:
-                    yield chunk
-                    bar.update(len(chunk))
-                    chunk = content.read(CHUNK_BYTES)
 
 
 def builtin_file() -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from palm_flash.data.cache import CHUNK_BYTES
-from palm_flash.data.corpus.documents import END, HEAD_BYTES, Form, Reading, prepare
+from palm_flash.data.corpus.documents import END, Form, Reading, prepare
 from palm_flash.data.corpus.splits import Layout, character_start, even_cuts, layout
 from palm_flash.data.files import File
 from palm_flash.data.terminal import warn
@@ -62,7 +62,7 @@ def open_text(
 ) -> Text:
     """Unpack and split a corpus. `tokenizer` is None for one that is yet to be trained."""
     subwords = not isinstance(tokenizer, ByteTokenizer)
-    (path, starts, _), form = prepare(files, reading, subwords)
+    path, found, form = prepare(files, reading, subwords)
     file, dtype = File.local(path), np.dtype("u1")
     if (size := path.stat().st_size) == 0:
         raise ValueError(f"the corpus {name} is empty; give a file or folder that holds text")
@@ -84,7 +84,8 @@ def open_text(
             cuts = [character_start(np.memmap(path, dtype, mode="r"), cut) for cut in cuts]
         splits = Layout(cuts, [stop - start for start, stop in pairwise(cuts)], [0, 0, 0])
     low, high = (cut * dtype.itemsize for cut in splits.cuts[1:3])
-    held = {part.given for part, (start, stop) in zip(files, pairwise([*starts, size])) if start < high and stop > low}
+    spans = zip(files, pairwise([*found.starts, size]))
+    held = {part.given for part, (start, stop) in spans if start < high and stop > low}
     unvalidated = dict.fromkeys(part.given for part in files if held and held_out and part.given not in held)
     return Text(name, path, form, splits, file, tuple(unvalidated))
 
@@ -95,8 +96,7 @@ def id_type(tokenizer: Tokenizer) -> np.dtype:
 
 def _check_ids(file: File, dtype: np.dtype) -> None:
     """Ids that are wider than `dtype` read as valid ones, with a 0 after each."""
-    with file.unpacked() as content:
-        head = content.read(HEAD_BYTES)
+    head = file.head()
     ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
     if len(ids) >= 8 and ids.any() and not ids[1::2].any():
         raise ValueError(f"{file.name} holds ids wider than this tokenizer's {dtype.name}; save them as {dtype.name}")
