@@ -26,12 +26,13 @@ from palm_flash.generation.call import device_of
 from palm_flash.generation.generate import generate, stream
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.config import PRESETS, PaLMConfig
+from palm_flash.layers.config import ABLATIONS, PRESETS, PaLMConfig
 from palm_flash.layers.lora import Adapter, LoRA, merge_adapters, new_adapters
 from palm_flash.layers.loss import next_token_pairs
-from palm_flash.layers.norm import LayerNorm
+from palm_flash.layers.norm import new_norm
 from palm_flash.layers.rotary import rotary_table
 from palm_flash.layers.sequences import Packing, arrange
+from palm_flash.layers.serial_block import SerialBlock
 from palm_flash.runtime.dtypes import compute_dtype, widen
 from palm_flash.runtime.inputs import check_tokens, reorder
 from palm_flash.runtime.memory import embedding_matrix
@@ -60,8 +61,10 @@ class PaLM(Pretrained):
         super().__init__()
         self.config = config = self.config_class(num_tokens=num_tokens, dim=dim, depth=depth, **options)
         self.token_emb = nn.Embedding(num_tokens, dim)
-        self.layers: Any = nn.ModuleList(self.block_class(config) for _ in range(depth))
-        self.norm = LayerNorm(dim)
+        self.layers: Any = nn.ModuleList(self._block_class()(config) for _ in range(depth))
+        self.norm = new_norm(config)
+        if not config.tie_embeddings:
+            self.output_emb = nn.Embedding(num_tokens, dim)
         self.finetune_modules: Any = nn.ModuleDict()  # LoRA: for each scope, an Adapter for each block
         self.reset_parameters()
         if not isinstance(finetune_scopes, tuple | list):
@@ -72,6 +75,8 @@ class PaLM(Pretrained):
     def reset_parameters(self, output_scale: float = 1.0) -> None:
         """Draw every weight anew. With `output_scale` 0, each block starts as the identity."""
         nn.init.normal_(self.token_emb.weight, std=0.02 / self.config.embed_scale**0.5)
+        if not self.config.tie_embeddings:
+            nn.init.normal_(self.output_emb.weight, std=0.02)
         self.norm.reset_parameters()
         for block in self.layers:
             if hasattr(block, "reset_parameters"):
@@ -122,9 +127,12 @@ class PaLM(Pretrained):
             x = run(block, x, rotary, rows.attention(i), adapter)
         return rows.scatter(run(self.norm, x))
 
+    def output_layer(self) -> nn.Embedding:
+        return self.token_emb if self.config.tie_embeddings else self.output_emb
+
     def head_weight(self) -> Tensor:
-        """The output matrix (V, C), which is the embedding matrix."""
-        return embedding_matrix(self.token_emb)
+        """The output matrix (V, C). Unless it is untied, that is the embedding matrix."""
+        return embedding_matrix(self.output_layer())
 
     def logits(self, hidden: Tensor) -> Tensor:
         weight = self.head_weight()
@@ -175,7 +183,7 @@ class PaLM(Pretrained):
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         """An empty cache for `capacity` tokens a row, to pass to the model with each further piece of a text."""
         device = device_of(self)
-        shape = (len(self.layers), 2, batch, capacity, self.config.dim_head)
+        shape = (len(self.layers), 2, batch, capacity, self.config.kv_width)
         store = torch.zeros(shape, dtype=fast.dtype_of(self, device), device=device)
         return KVCache(store, torch.zeros(batch, dtype=torch.int64, device=device))
 
@@ -255,8 +263,12 @@ class PaLM(Pretrained):
         return palm
 
     def settings(self) -> dict[str, Any]:
-        """The attention back end is one machine's choice, and is not saved."""
-        config = self.config.arguments() | self._own_arguments | {"attn_backend": "auto"}
+        """The attention back end is one machine's choice, and is not saved. Nor is an ablation that is not in use."""
+        config = self.config.arguments()
+        for name in ABLATIONS:
+            if config[name] == getattr(PaLMConfig, name) == getattr(self.config_class, name):
+                del config[name]
+        config |= self._own_arguments | {"attn_backend": "auto"}
         return config | {"finetune_scopes": self.scope_ranks(), "default_scope": self.default_scope}
 
     def architecture(self) -> str | None:
@@ -275,6 +287,14 @@ class PaLM(Pretrained):
             elif isinstance(module, nn.Dropout):
                 module.p = dropout
         return self
+
+    def _block_class(self) -> Any:
+        kind = self.block_class
+        if self.config.parallel_block or not (isinstance(kind, type) and issubclass(kind, ParallelBlock)):
+            return kind
+        if kind is not ParallelBlock:
+            raise ValueError(f"parallel_block=False does not suit {kind.__name__}; derive that from SerialBlock")
+        return SerialBlock
 
     @property
     def _no_split_modules(self) -> tuple[str, ...]:

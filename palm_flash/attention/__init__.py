@@ -1,6 +1,7 @@
-"""Multi-query attention behind one entry point.
+"""Multi-query and grouped attention behind one entry point.
 
-Shapes, here and everywhere: B batch, T queries, S keys, H heads, D head size, C model width, V vocabulary.
+Shapes, here and everywhere: B batch, T queries, S keys, H heads, K key/value heads, D head size, C model width,
+V vocabulary.
 """
 
 from palm_flash.attention.dispatch import attend

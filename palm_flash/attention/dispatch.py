@@ -28,7 +28,7 @@ def attend(
     fixed_shapes: bool = False,
     window: int | None = None,
 ) -> Tensor:
-    """Attention of q (B, H, T, D) over one key/value head (B, 1, S, D). `mask` (B, S) is True at real keys.
+    """Attention of q (B, H, T, D) over k and v (B, K, S, D), where K divides H. `mask` (B, S) is True at real keys.
 
     Causal attention lines the last query up with the last key, and a query with no key gives zeros.
     `fixed_shapes` promises that few distinct shapes will come, which allows a kernel that plans for each.
@@ -48,17 +48,18 @@ def attend(
     if backend == "reference" or q.numel() == 0 or S == 0:
         return reference_attention(q, k, v, causal, mask, dropout, window)
     options = mask, dropout, backend, fixed_shapes, window
-    if T == 1 and window is None:  # it sees every key, so its H heads can be H queries that read the keys once
-        return _fused(q.transpose(1, 2), k, v, False, *options).transpose(1, 2)
+    if T == 1 and window is None:  # it sees every key, so a group's heads can be queries that read the keys once
+        return _fused(q.reshape(*k.shape[:2], -1, q.shape[3]), k, v, False, *options).reshape(q.shape)
     if causal and T > S:  # the first queries come before every key
         return F.pad(_fused(q[:, :, T - S :], k, v, True, *options), (0, 0, T - S, 0))
     return _fused(q, k, v, causal, *options)
 
 
 def check_shapes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or k.shape != (q.shape[0], 1, k.shape[2], q.shape[3]):
+    alike = q.ndim == k.ndim == 4 and k.shape == v.shape and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+    if not alike or k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         shapes = ", ".join(str(tuple(t.shape)) for t in (q, k, v))
-        raise ValueError(f"attention takes q of shape (B, H, T, D) and k, v of shape (B, 1, S, D), not {shapes}")
+        raise ValueError(f"attention takes q (B, H, T, D) and k, v (B, K, S, D) where K divides H, not shapes {shapes}")
     if mask is not None and (mask.dtype != torch.bool or mask.shape != (k.shape[0], k.shape[2])):
         expected = (k.shape[0], k.shape[2])
         raise ValueError(f"mask must be bool with shape (B, S) = {expected}, not {mask.dtype} {tuple(mask.shape)}")
@@ -75,7 +76,7 @@ def common_dtype(q: Tensor, k: Tensor, v: Tensor) -> torch.dtype:
 def fold_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Add a channel whose product is 0 at real keys and -2^30 at padding: a key mask for kernels that take none."""
     large = 2.0**15  # fits fp16, and kernels multiply in fp32
-    penalty = (~mask[:, None, :, None]).to(k.dtype) * -large
+    penalty = (~mask[:, None, :, None]).to(k.dtype).expand_as(k[..., :1]) * -large
     return F.pad(q, (0, 1), value=large), torch.cat((k, penalty), dim=-1), F.pad(v, (0, 1))
 
 

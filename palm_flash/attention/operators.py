@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from palm_flash.attention.reference import for_each_query
+
 aten = torch.ops.aten
 KERNELS = ("cudnn", "flash", "efficient")
 
@@ -22,7 +24,7 @@ class Receipt(NamedTuple):
 
 
 def forward(kernel: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor, Receipt]:
-    """Attention of q (B, H, T, D) over k, v (B, 1, S, D), and its log-sum-exp (B, H, T). Neither has a gradient."""
+    """Attention of q (B, H, T, D) over k, v (B, K, S, D), and its log-sum-exp (B, H, T). Neither has a gradient."""
     q, k, v = _operands(kernel, q, k, v)
     if not q.is_cuda:
         out, lse, *rng = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
@@ -50,7 +52,7 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """These keys' part of the gradient of q, and the gradients of k and v. `out` and `lse` may cover more keys."""
-    T, S, rng = q.shape[2], k.shape[2], receipt.rng
+    T, (_, K, S, _), rng = q.shape[2], k.shape, receipt.rng
     d_out, out, (q, k, v) = packed(d_out), packed(out), _operands(kernel, q, k, v)
     stats = lse.new_full(receipt.lse_shape, torch.inf)
     stats.flatten(2)[:, :, :T] = lse
@@ -66,8 +68,8 @@ def backward(
     else:
         operator = aten._scaled_dot_product_flash_attention_backward
         d_q, d_k, d_v = operator(d_out, q, k, v, out, stats, None, None, T, S, 0.0, causal, *rng, scale=scale)
-    if d_k.shape[1] > 1:
-        d_k, d_v = (t.sum(dim=1, keepdim=True, dtype=lse.dtype) for t in (d_k, d_v))
+    if d_k.shape[1] > K:
+        d_k, d_v = (t.unflatten(1, (K, -1)).sum(dim=2, dtype=lse.dtype) for t in (d_k, d_v))
     return d_q, d_k, d_v
 
 
@@ -85,4 +87,4 @@ def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Ten
     q, k, v = packed(q), packed(k), packed(v)
     if q.is_cuda and kernel != "efficient":  # these read a shared head natively
         return q, k, v
-    return q, k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
+    return q, *for_each_query(q, k, v)

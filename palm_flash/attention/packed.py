@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from palm_flash.attention.dispatch import plan
+from palm_flash.attention.reference import for_each_query
 
 
 def has_packed_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -15,7 +16,7 @@ def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, dropout: float,
     keys: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
-    """q is (1, H, N, D), k and v are (1, 1, N, D), and text i has the tokens from starts[i] to starts[i + 1].
+    """q is (1, H, N, D), k and v are (1, K, N, D), and text i has the tokens from starts[i] to starts[i + 1].
 
     A text may also read keys from before its start. `keys` then holds the slots of every text's keys in turn, which
     of those are real, and where each text's begin. A text's last query lines up with its last key.
@@ -30,8 +31,7 @@ def packed_attention(
         return kernel(q, k, v, starts, key_starts, longest, longest, dropout, True, False)[0].transpose(0, 1)[None]
     (text, to_end), (key_text, key_to_end) = _places(starts, q.shape[2]), _places(key_starts, k.shape[2])
     visible = (text[:, None] == key_text) & (to_end[:, None] <= key_to_end)
-    k, v = (t.expand(-1, q.shape[1], -1, -1) for t in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, dropout)
+    return F.scaled_dot_product_attention(q, *for_each_query(q, k, v), visible, dropout)
 
 
 def _places(starts: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,20 @@
 """Attention as plain arithmetic: what `flash_attn=False` runs, and what every kernel is tested against.
 
-All H query heads read one key/value head (Shazeer 2019, "Fast Transformer Decoding").
+All H query heads read one key/value head (Shazeer 2019, "Fast Transformer Decoding"), or each of K such
+heads serves H / K of them in a row (Ainslie et al. 2023, "GQA").
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def for_each_query(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """k and v (B, K, S, D) as (B, H, S, D). That copies nothing if K is 1 or H."""
+    H, K = q.shape[1], k.shape[1]
+    if K in (1, H):
+        return k.expand(-1, H, -1, -1), v.expand(-1, H, -1, -1)
+    return k.repeat_interleave(H // K, dim=1), v.repeat_interleave(H // K, dim=1)
 
 
 def visible_keys(q: Tensor, k: Tensor, causal: bool, mask: Tensor | None, window: int | None = None) -> Tensor:
@@ -25,6 +34,7 @@ def reference_attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | None, dropout: float, window: int | None = None
 ) -> Tensor:
     visible = visible_keys(q, k, causal, mask, window)
+    k, v = for_each_query(q, k, v)
     wide = torch.promote_types(q.dtype, torch.float32)  # fp16 scores overflow
     with torch.autocast(q.device.type, enabled=False):
         scores = q.to(wide) @ k.to(wide).mT * q.shape[-1] ** -0.5

@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from palm_flash.attention.reference import for_each_query
+
 KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -26,6 +28,6 @@ def sdpa_attention(
     # Only these two read a shared head natively. For the rest, enable_gqa silently selects the quadratic kernel.
     shared = q.is_cuda and kernels[0] in ("cudnn", "flash")
     if not shared:
-        k, v = k.expand(-1, q.shape[1], -1, -1), v.expand(-1, q.shape[1], -1, -1)
+        k, v = for_each_query(q, k, v)
     with sdpa_kernel([KERNELS[kernel] for kernel in kernels], set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, causal, scale=scale, enable_gqa=shared)

@@ -1,6 +1,6 @@
 """Skipping padded keys: pack the real ones end to end, and tell the kernel where each row's keys start.
 
-With one key/value head the keys are small, so packing them is cheap. The queries stay where they are.
+With few key/value heads the keys are small, so packing them is cheap. The queries stay where they are.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def on_packed_keys(kernel: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tenso
     order = (~mask).flatten().argsort(stable=True)
     real = mask.flatten()[order, None, None]
     # The kernel leaves the gradient of those last rows unwritten, and `where` discards it.
-    k, v = (rearrange(t, "b 1 s d -> (b s) 1 d").index_select(0, order).where(real, 0) for t in (k, v))
+    k, v = (rearrange(t, "b k s d -> (b s) k d").index_select(0, order).where(real, 0) for t in (k, v))
     key_starts = F.pad(mask.sum(dim=1).cumsum(0), (1, 0)).int()
     query_starts = torch.arange(B + 1, device=q.device, dtype=torch.int32) * T
     out = kernel(rearrange(q, "b h t d -> (b t) h d"), k, v, query_starts, key_starts, T, S)

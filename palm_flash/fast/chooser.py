@@ -16,7 +16,6 @@ from palm_flash.fast import compiled, edits, kernels, source, trials
 from palm_flash.fast.train import block, loss
 from palm_flash.layers.cache import KVCache
 from palm_flash.layers.loss import logprobs_of
-from palm_flash.layers.norm import LayerNorm
 from palm_flash.runtime.dtypes import compute_dtype, is_packed
 from palm_flash.runtime.memory import in_chunks, recomputed
 from palm_flash.runtime.modules import first_hook, is_sharded
@@ -101,7 +100,11 @@ def decoding_fallback(palm: "PaLM", device: torch.device) -> str | None:
         return f"attn_backend={config.attn_backend!r} was asked for"
     if any(map(is_sharded, palm.layers)) or {weight.device for weight in palm.parameters()} != {device}:
         return "its weights are not all on one device"
-    layers = [palm.token_emb, *(linear for layer in palm.layers for linear in (layer.proj_in, layer.proj_out))]
+    layers = [
+        palm.token_emb,
+        palm.output_layer(),
+        *(each for layer in palm.layers for each in edits.linears(layer)),
+    ]
     if len({compute_dtype(w, device) for layer in layers for w in layer.parameters() if not is_packed(w)}) > 1:
         return "its layers compute in several dtypes"
     if device.type != "cpu":
@@ -177,7 +180,7 @@ def _outer_layer(palm: "PaLM", fused: bool, compiles: bool, layer: nn.Module, x:
         pays = fused or (compiles and not _switched_off(palm))
         is_unedited = pays and not edits.leaf_edit(layer, nn.Embedding, (config.num_tokens, config.dim))
         return block.embed(layer, x) if is_unedited else layer(x)
-    if fused and block.takes(x) and not edits.leaf_edit(layer, LayerNorm, (config.dim,)):
+    if fused and block.takes(x) and not edits.norm_edit(layer, config):
         return block.norm(layer, x)
     return compiled.forward(layer, x) if compiles and compiled.can_compile(layer) else layer(x)
 
@@ -210,7 +213,5 @@ def _fits(layer: Any, x: Tensor, rotary: Tensor, attention: Any, adapter: Any = 
         block.takes(x)
         and rotary.ndim == 3  # all rows share their positions
         and not (edits.weights_edit(layer, layer.config, int8) or edits.adapter_edit(adapter))
-        and all(
-            is_packed(w) or compute_dtype(w, x.device) == x.dtype for w in (layer.proj_in.weight, layer.proj_out.weight)
-        )
+        and all(is_packed(m.weight) or compute_dtype(m.weight, x.device) == x.dtype for m in edits.linears(layer))
     )

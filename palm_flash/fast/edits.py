@@ -12,12 +12,26 @@ from palm_flash.fast import source
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.lora import Adapter, LoRA
-from palm_flash.layers.norm import LayerNorm
+from palm_flash.layers.norm import LayerNorm, RMSNorm
+from palm_flash.layers.serial_block import SerialBlock
 from palm_flash.runtime.modules import has_hooks, is_sharded, own_class
 from palm_flash.runtime.quantized import Int8Linear
 
 if TYPE_CHECKING:
     from palm_flash.palm import PaLM
+
+# What adds to the residual stream is a norm and two products. A parallel block has the first three, a serial one all.
+STAGES = (("norm", "proj_in", "proj_out"), ("ff_norm", "ff_in", "ff_out"))
+
+
+def stages(block: Any) -> list[tuple[Any, ...]]:
+    """Each norm of an unedited block, with the two linear layers that follow it."""
+    layers = block._modules
+    return [(layers[norm], layers[first], layers[second]) for norm, first, second in STAGES if norm in layers]
+
+
+def linears(block: Any) -> list[Any]:
+    return [linear for _, *pair in stages(block) for linear in pair]
 
 
 def model_edit(palm: "PaLM", int8: bool = False) -> str | None:
@@ -30,7 +44,7 @@ def model_edit(palm: "PaLM", int8: bool = False) -> str | None:
         or blocks_edit(palm, int8)
         or source.edit("the hidden states")
         or head_edit(palm)
-        or leaf_edit(palm.norm, LayerNorm, (config.dim,))
+        or norm_edit(palm.norm, config)
         or _first(adapter_edit(adapter) for scope in palm.finetune_modules.values() for adapter in scope)
     )
 
@@ -43,7 +57,9 @@ def forward_edit(palm: "PaLM") -> str | None:
 
 def head_edit(palm: "PaLM") -> str | None:
     shape = palm.config.num_tokens, palm.config.dim
-    edit = overridden(palm, "head_weight", "logits") or leaf_edit(palm.token_emb, nn.Embedding, shape)
+    edit = overridden(palm, "output_layer", "head_weight", "logits") or leaf_edit(palm.token_emb, nn.Embedding, shape)
+    if not (edit or palm.config.tie_embeddings):
+        edit = leaf_edit(palm.output_emb, nn.Embedding, shape)
     return edit or source.edit("the logits")
 
 
@@ -60,7 +76,7 @@ def blocks_edit(palm: "PaLM", int8: bool = False) -> str | None:
 
 def block_code_edit(config: PaLMConfig) -> str | None:
     """Of what all blocks share: their source, and the widths that the config works out."""
-    for name in ("parts", "attn_width", "ff_width"):
+    for name in source.DERIVED:
         if getattr(type(config), name, None) is not getattr(PaLMConfig, name):
             return f"{type(config).__name__} has its own {name}"
     return source.edit("the blocks")
@@ -68,22 +84,31 @@ def block_code_edit(config: PaLMConfig) -> str | None:
 
 def block_edit(block: Any, config: PaLMConfig) -> str | None:
     """Of a block itself. `weights_edit` looks at its layers."""
-    if edit := _change(block, ParallelBlock, {"norm", "proj_in", "proj_out", *["qk_gain"] * config.qk_rmsnorm}):
+    kind, names = (ParallelBlock, STAGES[0]) if config.parallel_block else (SerialBlock, STAGES[0] + STAGES[1])
+    if edit := _change(block, kind, {*names, *["qk_gain"] * config.qk_rmsnorm}):
+        return edit
+    if not config.parallel_block and (edit := overridden(block, "attend", "feed_forward")):
         return edit
     return None if block.config is config or block.config == config else "a block has its own config"
 
 
 def weights_edit(block: Any, config: PaLMConfig, int8: bool = False) -> str | None:
-    shapes = (sum(config.parts), config.dim), (config.dim, config.attn_width + config.ff_width)
-    layers, gain = block._modules, block.qk_gain
-    for linear, shape in zip((layers["proj_in"], layers["proj_out"]), shapes):
+    C, HD, F, gain = config.dim, config.attn_width, config.ff_width, block.qk_gain
+    qkv = HD + 2 * config.kv_width
+    shapes = [(qkv + 2 * F, C), (C, HD + F)] if config.parallel_block else [(qkv, C), (C, HD), (2 * F, C), (C, F)]
+    for linear, shape in zip(linears(block), shapes):
         kind = type(linear) if getattr(type(linear), "trains_in_fp8", False) else nn.Linear
         parts = int8_parts(linear) if int8 else None
         if not (parts and parts[0].shape == shape) and (edit := leaf_edit(linear, kind, shape)):
             return edit
     if gain is not None and not (gain.shape == (2, config.dim_head) and gain.is_contiguous()):
         return "a qk_gain has another shape or layout"
-    return leaf_edit(layers["norm"], LayerNorm, (config.dim,))
+    return _first(norm_edit(norm, config) for norm, _, _ in stages(block))
+
+
+def norm_edit(norm: Any, config: PaLMConfig) -> str | None:
+    edit = leaf_edit(norm, RMSNorm if config.norm == "rms" else LayerNorm, (config.dim,))
+    return edit or (None if norm.eps == config.norm_eps else "a norm has its own eps")
 
 
 def adapter_edit(adapter: Any) -> str | None:

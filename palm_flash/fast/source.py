@@ -22,13 +22,16 @@ PLAIN_FILES = (
     *("palm_flash.attention.dispatch", "palm_flash.attention.reference", "palm_flash.attention.sdpa"),
     *("palm_flash.generation.loop", "palm_flash.generation.sampling"),
 )
+DERIVED = ("parts", "attn_width", "kv_width", "ff_width", "qk_norm_eps")  # what the config works out for a block
 # Where each part starts, by module. A method that is reached through an object, as in `self.norm(x)`, is listed here.
 PARTS = {
     "the blocks": {
         "palm_flash.layers.block": "ParallelBlock.__call__ ParallelBlock.forward",
-        "palm_flash.layers.config": "PaLMConfig.parts PaLMConfig.attn_width PaLMConfig.ff_width",
+        "palm_flash.layers.serial_block": "SerialBlock.__call__ SerialBlock.forward SerialBlock.attend "
+        "SerialBlock.feed_forward",
+        "palm_flash.layers.config": " ".join(f"PaLMConfig.{name}" for name in DERIVED),
         "palm_flash.layers.lora": "LoRA.__call__ LoRA.forward Adapter.merge_into",
-        "palm_flash.layers.norm": "LayerNorm.__call__ LayerNorm.forward",
+        "palm_flash.layers.norm": "LayerNorm.__call__ LayerNorm.forward RMSNorm.__call__ RMSNorm.forward",
         "palm_flash.layers.rotary": "rotary_table",
         "palm_flash.runtime.quantized": "Int8Linear.forward",
         "torch.nn.functional": "dropout layer_norm silu",
@@ -38,7 +41,7 @@ PARTS = {
         "palm_flash.palm": "PaLM.hidden_states PaLM.adapters PaLM._scope PaLM.next_logits",
         "palm_flash.layers.cache": "KVCache",
     },
-    "the logits": {"palm_flash.palm": "PaLM.head_weight PaLM.logits"},
+    "the logits": {"palm_flash.palm": "PaLM.output_layer PaLM.head_weight PaLM.logits"},
     "the loss": {"palm_flash.palm": "PaLM.cross_entropy", "torch.nn.functional": "cross_entropy"},
     "the log-probabilities": {"palm_flash.layers.loss": "logprobs_of"},
     "sampling": {"palm_flash.generation.loop": "plain_decode"},
@@ -46,10 +49,10 @@ PARTS = {
 # These vouch that the kernels and the exporter compute what the plain code does. If you have edited the model, leave
 # them alone: the difference is what makes your code run. With new digests, the kernels would ignore your edit.
 SHIPPED = {
-    "the blocks": "bf75386d2e26c9e5",
+    "the blocks": "89d8723b72131f4c",
     "PaLM.forward": "93f2b94ade0710e4",
-    "the hidden states": "cbd0f80f1ff0748b",
-    "the logits": "a96757200b21d039",
+    "the hidden states": "bf061238e226cb28",
+    "the logits": "b34ef8d4c6924195",
     "the loss": "841be2a7daf4c2ef",
     "the log-probabilities": "b08a5476dee574a0",
     "sampling": "cdbd27d31b52823e",

@@ -8,6 +8,7 @@ So one matrix product makes the inputs of both, and one more mixes their outputs
 
 Attention is multi-query (Shazeer 2019): there are H query heads, and all read the same single key head and value head.
 That costs little quality, and makes the cache that every sampled token must read H times smaller.
+With more `kv_heads`, each of them serves a group of the query heads.
 The feed-forward is SwiGLU (Shazeer 2020): one half of its input, gated by the other.
 """
 
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.lora import Adapter
-from palm_flash.layers.norm import LayerNorm, qk_norm
+from palm_flash.layers.norm import LayerNorm, new_norm, qk_norm
 from palm_flash.layers.rotary import rotate
 from palm_flash.runtime.dtypes import as_input_of
 from palm_flash.runtime.quantized import project  # project(linear, x) is linear(x), also for a quantized one
@@ -34,7 +35,7 @@ class ParallelBlock(nn.Module):
     def __init__(self, config: PaLMConfig) -> None:
         super().__init__()
         self.config = config
-        self.norm = LayerNorm(config.dim)
+        self.norm = new_norm(config)
         self.proj_in = nn.Linear(config.dim, sum(config.parts), bias=False)
         self.proj_out = nn.Linear(config.attn_width + config.ff_width, config.dim, bias=False)
         self.qk_gain = nn.Parameter(torch.ones(2, config.dim_head)) if config.qk_rmsnorm else None
@@ -58,9 +59,9 @@ class ParallelBlock(nn.Module):
         if adapter is not None:  # LoRA
             q, k, v = q + adapter.q(normed), k + adapter.k(normed), v + adapter.v(normed)
 
-        q, k, v = (rearrange(t, "b t (h d) -> b h t d", d=config.dim_head) for t in (q, k, v))  # h is 1 for k and v
+        q, k, v = (rearrange(t, "b t (h d) -> b h t d", d=config.dim_head) for t in (q, k, v))  # k and v have kv_heads
         if self.qk_gain is not None:
-            q, k = qk_norm(q, self.qk_gain[0]), qk_norm(k, self.qk_gain[1])
+            q, k = qk_norm(q, self.qk_gain[0], config.qk_norm_eps), qk_norm(k, self.qk_gain[1], config.qk_norm_eps)
         q, k = rotate(q, k, rotary)
         attended = rearrange(attention(q, k, v), "b h t d -> b t (h d)")
 

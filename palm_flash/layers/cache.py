@@ -13,7 +13,7 @@ from palm_flash.layers.block import Attention
 class KVCache:
     """Preallocated, and filled from the left by `palm(tokens, cache=cache)`. `palm.new_cache` makes one."""
 
-    store: Tensor  # (depth, 2, B, capacity, D): keys, then values
+    store: Tensor  # (depth, 2, B, capacity, K x D): keys, then values
     lengths: Tensor  # (B,) real tokens in each row, on the device
     used: int = 0  # slots, padding included
     mask: Tensor | None = None  # (B, used), once any of them is padding
@@ -47,7 +47,7 @@ class KVCache:
         """`attention` with this layer's earlier keys and values in front of the new ones, which it stores."""
 
         def cached(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-            keys, values = self.store[layer, :, :, None, : self.used]
+            keys, values = self.store[layer, :, :, : self.used].unflatten(3, (k.shape[1], -1)).transpose(2, 3)
             start = self.used - k.shape[2]
             keys[:, :, start:], values[:, :, start:] = k.detach(), v.detach()
             if start == 0:

@@ -9,6 +9,12 @@ from palm_flash.attention.policy import BACKENDS
 FLOAT_MAX = 3e38
 MAX_DEPTH = 1024
 MAX_SIZE = 2**24  # of the vocabulary and of any width
+QK_NORM_EPS = 1e-12
+# The options that depart from the paper's model. Each is saved only if it does.
+ABLATIONS = (
+    *("kv_heads", "parallel_block", "norm", "norm_eps"),
+    *("ff_dim", "tie_embeddings", "rotary_base", "rotary_scaling"),
+)
 
 
 def check_range(owner: object, names: str, low: float, below: float = FLOAT_MAX, *, whole: bool = False) -> None:
@@ -36,7 +42,7 @@ class PaLMConfig:
     causal: bool = True
     """Each token reads only itself and those before it."""
     heads: int = 8
-    """Query heads. There is always one key/value head."""
+    """Query heads."""
     dim_head: int = 64
     """Size of each attention head."""
     ff_mult: int = 4
@@ -52,7 +58,7 @@ class PaLMConfig:
     rotary_xpos_scale_base: float | None = None
     """Make attention decay with distance (xpos); 512 is usual."""
     embed_scale: float = 1.0
-    """Factor on the embeddings as they enter the model. The tied output projection is not scaled."""
+    """Factor on the embeddings as they enter the model. The output projection is not scaled."""
     z_loss: float = 0.0
     """Weight of the squared log-partition in the loss; the paper uses 1e-4."""
     lora_r: int = 8
@@ -63,20 +69,43 @@ class PaLMConfig:
     """False runs plain arithmetic, with no fused kernel of any kind."""
     attn_backend: str = "auto"
     """auto, sdpa, cudnn, flash, efficient, math, varlen, flash_attn or reference."""
+    kv_heads: int = 1
+    """Key/value heads, a divisor of heads: 1 is multi-query attention, and as many as heads is multi-head."""
+    parallel_block: bool = True
+    """False runs the feed-forward after attention, as in a usual transformer."""
+    norm: str = "layer"
+    """layer (LayerNorm) or rms (RMS norm)."""
+    norm_eps: float = 1e-5
+    """Added to the variance in each norm."""
+    ff_dim: int | None = None
+    """The feed-forward width, in place of ff_mult x dim."""
+    tie_embeddings: bool = True
+    """False gives the output projection a matrix of its own."""
+    rotary_base: float = 10_000
+    """Base of the rotary frequencies; a larger one turns more slowly, which suits longer texts."""
+    rotary_scaling: tuple[float, ...] | None = None
+    """Slows rotary down: FACTOR is linear scaling, and FACTOR LOW HIGH LENGTH is Llama 3's, such as 32 1 4 8192."""
 
     def __post_init__(self) -> None:
-        check_range(self, "num_tokens dim heads dim_head ff_mult lora_r", 1, MAX_SIZE + 1, whole=True)
+        check_range(self, "num_tokens dim heads kv_heads dim_head ff_mult ff_dim lora_r", 1, MAX_SIZE + 1, whole=True)
         check_range(self, "depth", 1, MAX_DEPTH + 1, whole=True)
         check_range(self, "attn_dropout ff_dropout residual_dropout", 0, 1)
         check_range(self, "z_loss", 0)
         check_range(self, "embed_scale", 1e-6, 1e12)  # beyond that, the first norm overflows
-        check_range(self, "rotary_xpos_scale_base", 1)
+        check_range(self, "rotary_xpos_scale_base rotary_base", 1)
+        check_range(self, "norm_eps", 1e-30, 1)
         check_range(self, "cross_entropy_ignore_index", -(2**63), 2**63, whole=True)
-        for name in ("causal", "qk_rmsnorm", "flash_attn"):
+        for name in ("causal", "qk_rmsnorm", "flash_attn", "parallel_block", "tie_embeddings"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if max(self.attn_width, self.ff_width) > MAX_SIZE:
             raise ValueError(f"heads x dim_head and ff_mult x dim must each be at most {MAX_SIZE}")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"kv_heads must divide heads={self.heads}, and {self.kv_heads} does not")
+        if self.norm not in ("layer", "rms"):
+            raise ValueError(f"norm must be layer or rms, not {self.norm!r}")
+        if self.rotary_scaling is not None:
+            object.__setattr__(self, "rotary_scaling", _checked_scaling(self.rotary_scaling))
         if self.dim_head % 2:
             raise ValueError(f"dim_head must be even, since rotary embeddings turn pairs; not {self.dim_head}")
         if self.rotary_xpos_scale_base is not None and not self.causal:
@@ -95,22 +124,42 @@ class PaLMConfig:
         return self.heads * self.dim_head
 
     @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.dim_head
+
+    @property
     def ff_width(self) -> int:
-        return self.ff_mult * self.dim
+        return self.ff_dim or self.ff_mult * self.dim
+
+    @property
+    def qk_norm_eps(self) -> float:
+        """A model whose norms are all RMS norms has one epsilon for all, as Qwen3 does."""
+        return self.norm_eps if self.norm == "rms" else QK_NORM_EPS
 
     @property
     def parts(self) -> tuple[int, ...]:
-        """Rows of a block's input projection: queries, key, value, and the value and gate halves of SwiGLU."""
-        return self.attn_width, self.dim_head, self.dim_head, self.ff_width, self.ff_width
+        """Rows of a block's input projection: queries, keys, values, and the value and gate halves of SwiGLU."""
+        return self.attn_width, self.kv_width, self.kv_width, self.ff_width, self.ff_width
 
     @property
     def matrix_weights(self) -> int:
         """All parameters but the norms' gains."""
-        return self.dim * (self.depth * (sum(self.parts) + self.attn_width + self.ff_width) + self.num_tokens)
+        embeddings = self.num_tokens * (1 if self.tie_embeddings else 2)
+        return self.dim * (self.depth * (sum(self.parts) + self.attn_width + self.ff_width) + embeddings)
 
     def flops_per_token(self, length: int) -> int:
         """Of one training step, as appendix B of the paper counts them."""
-        return 6 * self.matrix_weights + 12 * self.depth * self.attn_width * length
+        only_looked_up = 0 if self.tie_embeddings else self.num_tokens * self.dim
+        return 6 * (self.matrix_weights - only_looked_up) + 12 * self.depth * self.attn_width * length
+
+
+def _checked_scaling(given: Any) -> tuple[float, ...]:
+    numbers = tuple(given) if isinstance(given, tuple | list) else (given,)
+    are_positive = all(type(number) in (int, float) and 1e-6 <= number < 1e12 for number in numbers)
+    if not (are_positive and (len(numbers) == 1 or (len(numbers) == 4 and numbers[1] < numbers[2]))):
+        forms = "(factor,) or (factor, low, high, length), all positive and with low under high"
+        raise ValueError(f"rotary_scaling must be {forms}; not {given!r}")
+    return tuple(map(float, numbers))
 
 
 PRESETS = {

@@ -31,8 +31,8 @@ class Adapter(nn.Module):
     def __init__(self, config: PaLMConfig, rank: int) -> None:
         super().__init__()
         self.q = LoRA(config.dim, config.attn_width, rank)
-        self.k = LoRA(config.dim, config.dim_head, rank)
-        self.v = LoRA(config.dim, config.dim_head, rank)
+        self.k = LoRA(config.dim, config.kv_width, rank)
+        self.v = LoRA(config.dim, config.kv_width, rank)
         self.out = LoRA(config.attn_width, config.dim, rank)
 
     @torch.no_grad()

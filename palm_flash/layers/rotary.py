@@ -18,7 +18,7 @@ def rotary_table(config: PaLMConfig, positions: Tensor, span: int, dtype: torch.
     wide = torch.promote_types(dtype, torch.float32)
     pairs = torch.arange(0, config.dim_head, 2, device=positions.device, dtype=wide) / config.dim_head
     positions = positions[..., None].to(wide)
-    angles = positions * 10_000**-pairs
+    angles = positions * _slowed(config.rotary_base**-pairs, config.rotary_scaling)
     if (base := config.rotary_xpos_scale_base) is None:
         scales = torch.ones_like(angles)
     else:
@@ -32,6 +32,15 @@ def rotary_table(config: PaLMConfig, positions: Tensor, span: int, dtype: torch.
     return torch.stack((angles.cos(), angles.sin(), scales), dim=-2)
 
 
+def _slowed(frequencies: Tensor, scaling: tuple[float, ...] | None) -> Tensor:
+    """Linear scaling slows every plane by a factor. Llama 3 spares those that turn often in its original length."""
+    if scaling is None or len(scaling) == 1:
+        return frequencies if scaling is None else frequencies / scaling[0]
+    factor, low, high, length = scaling
+    turns = frequencies * length / (2 * math.pi)
+    return torch.lerp(frequencies / factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
 def xpos_limit(base: float, dtype: torch.dtype) -> int:
     """The longest sequence whose scaled queries, keys and not yet masked scores stay well inside their range."""
     largest_scale = 2.0**8 if dtype == torch.float16 else 2.0**48
@@ -39,7 +48,7 @@ def xpos_limit(base: float, dtype: torch.dtype) -> int:
 
 
 def rotate(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn q (B, H, T, D) and k (B, 1, T, D), in the table's precision."""
+    """Turn q (B, H, T, D) and k (B, K, T, D), in the table's precision."""
     cos, sin, scale = table.unsqueeze(-4).unbind(-2)
 
     def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -119,7 +119,7 @@ class PackedRows(Rows):
         self.index = row.clamp(max=B - 1) * T + self.positions
         self.slots = self._slot(rows[:B, None], torch.arange(T, device=device)) % size
         self.options = {"starts": self.starts.int(), "longest": T, "dropout": self.options["dropout"]}
-        if packing.shared is not None:  # one head's keys are small, so each row gets a copy of those that it shares
+        if packing.shared is not None:  # keys are small, so each row gets a copy of those that it shares
             key_starts = self.starts + F.pad(self.shared.cumsum(dim=0), (1, 0))
             row, place = _locate(key_starts, size + B * T)
             keys = self._slot(row.clamp(max=B + spare - 1), place) % size, (row < B + spare)[:, None], key_starts.int()

@@ -263,7 +263,7 @@ def test_a_compiled_subclass_follows_a_changed_attribute_and_a_late_hook(monkeyp
         (ParallelBlock.forward, "F.silu(gate)", "F.silu(gate.clamp(max=7))"),
         (ParallelBlock.forward, "F.dropout(out, config.residual_dropout", "F.dropout(out, 2 * config.residual_dropout"),
         (LoRA.forward, "return (", "return 2 * ("),
-        (LayerNorm.forward, "eps=LAYER_NORM_EPS", "eps=1e-6"),
+        (LayerNorm.forward, "eps=self.eps", "eps=1e-6"),
     ],
     ids=["gelu", "clamp", "dropout", "lora scale", "epsilon"],
 )
@@ -277,7 +277,10 @@ def test_a_slight_edit_takes_the_blocks_off_the_kernels(device, kernel_dtype, fu
 
 @pytest.mark.parametrize(
     ("name", "broken", "cause"),
-    [("kernels.swiglu._launch", lambda *_: 1 / 0, "ZeroDivisionError"), ("block.LAYER_NORM_EPS", 9.0, "off by")],
+    [
+        ("kernels.swiglu._launch", lambda *_: 1 / 0, "ZeroDivisionError"),
+        ("products._add_lora", lambda out, *_: out.mul_(2).shape[:0], "off by"),
+    ],
 )
 def test_a_kernel_that_fails_means_the_plain_path_and_one_warning(
     device, kernel_dtype, name, broken, cause, monkeypatch

@@ -50,7 +50,7 @@ def test_the_model_is_unedited():
             [],
         ),
         ("layers/block.py", "(3 * weight.shape[1]) ** -0.5", "0.02", []),  # initial weights are no arithmetic
-        ("layers/norm.py", "QK_NORM_EPS = 1e-12", "QK_NORM_EPS = 2e-12", ["the blocks"]),
+        ("layers/config.py", "QK_NORM_EPS = 1e-12", "QK_NORM_EPS = 2e-12", ["the blocks"]),
         ("layers/block.py", "import rotate\n", "import rotate\nrotate = lambda q, k, table: (q, k)\n", ["the blocks"]),
         ("layers/sequences.py", "arange(self.span,", "arange(1, self.span + 1,", ["the hidden states"]),
         ("palm.py", "ignore_index=-1,", "ignore_index=-1, label_smoothing=1e-9,", ["the loss"]),

@@ -1,7 +1,7 @@
 """One new token for each row, on a CPU. It equals `PaLM.next_logits` with a cache.
 
 At this size the time goes to calling operators, so it makes as few calls as it can: the rotary table is made once,
-queries and key are turned together, and the H heads are H queries of one head.
+queries and keys are turned together, and the heads of a group are queries of one head.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from palm_flash.fast.edits import linears
 from palm_flash.layers.cache import KVCache
 from palm_flash.layers.lora import Adapter
 from palm_flash.layers.norm import qk_norm
@@ -35,35 +36,45 @@ class CpuStep:
         cos, sin, scale = rotary_table(self.config, torch.arange(capacity), capacity, self.dtype).unbind(dim=1)
         scales = torch.stack((scale, 1 / scale), dim=1)[:, :, None]  # (capacity, query or key, 1, D/2)
         self.cos, self.sin = (torch.stack(pair, dim=1)[:, None] * scales for pair in ((cos, cos), (-sin, sin)))
-        self.is_key = (torch.arange(self.config.heads + 1) == self.config.heads).long()
-        matrices = [linear.weight for layer in palm.layers for linear in (layer.proj_in, layer.proj_out)]
-        self.linear = choose_product([palm.token_emb.weight, *matrices], rows)
+        self.is_key = (torch.arange(self.config.heads + self.config.kv_heads) >= self.config.heads).long()
+        matrices = [linear.weight for layer in palm.layers for linear in linears(layer)]
+        self.linear = choose_product([palm.output_layer().weight, *matrices], rows)
 
     def __call__(self, token: Tensor, cache: KVCache) -> Tensor:
         """The logits (B, V) after `token` (B, 1)."""
         palm, config, B = self.palm, self.config, len(token)
-        H, D, linear = config.heads, config.dim_head, self.linear
+        H, K, D, linear = config.heads, config.kv_heads, config.dim_head, self.linear
+        widths = (H + K) * D, K * D, 2 * config.ff_width * config.parallel_block
         positions = cache.advance(token, None).flatten()
         cos, sin = self.cos[positions][:, self.is_key], self.sin[positions][:, self.is_key]
         mask = None if cache.mask is None else cache.mask[:, None, None]
         x = (palm.token_emb.weight[token[:, 0]] * config.embed_scale).to(self.dtype)
-        for layer, adapter, store in zip(palm.layers, self.adapters, cache.store[:, :, :, None, : cache.used]):
+        stores = cache.store[:, :, :, : cache.used].unflatten(4, (K, D)).transpose(3, 4)
+        for layer, adapter, store in zip(palm.layers, self.adapters, stores):
             normed = layer.norm.forward(x)
             proj = linear(normed, layer.proj_in.weight)
             if adapter is not None:
-                proj[:, : (H + 2) * D] += torch.cat((adapter.q(normed), adapter.k(normed), adapter.v(normed)), dim=1)
-            qk, v, value, gate = proj.split_with_sizes(((H + 1) * D, D, config.ff_width, config.ff_width), dim=1)
+                proj[:, : (H + 2 * K) * D] += torch.cat((adapter.q(normed), adapter.k(normed), adapter.v(normed)), 1)
+            qk, v, both = proj.split_with_sizes(widths, dim=1)
             if layer.qk_gain is not None:
-                qk = qk_norm(qk.view(B, H + 1, D), layer.qk_gain[self.is_key])
-            qk = qk.view(B, H + 1, 2, D // 2)
+                qk = qk_norm(qk.view(B, H + K, D), layer.qk_gain[self.is_key], config.qk_norm_eps)
+            qk = qk.view(B, H + K, 2, D // 2)
             turned = torch.addcmul(qk * cos, qk.flip(2), sin).to(self.dtype)
-            q, k = turned.view(B, 1, H + 1, D).split_with_sizes((H, 1), dim=2)
-            store[:, :, 0, -1] = torch.stack((k.view(B, D), v))
-            attended = F.scaled_dot_product_attention(q, store[0], store[1], mask).view(B, H * D)
-            x = x + linear(torch.cat((attended, value * F.silu(gate)), dim=1), layer.proj_out.weight)
+            q, k = turned.view(B, H + K, D).split_with_sizes((H, K), dim=1)
+            store[:, :, :, -1] = torch.stack((k, v.view(B, K, D)))
+            attended = F.scaled_dot_product_attention(q.view(B, K, -1, D), store[0], store[1], mask).reshape(B, H * D)
+            hidden = torch.cat((attended, _swiglu(both)), dim=1) if config.parallel_block else attended
+            x = x + linear(hidden, layer.proj_out.weight)
             if adapter is not None:
                 x += adapter.out(attended)
-        return linear(palm.norm.forward(x), palm.token_emb.weight)
+            if not config.parallel_block:
+                x += linear(_swiglu(linear(layer.ff_norm.forward(x), layer.ff_in.weight)), layer.ff_out.weight)
+        return linear(palm.norm.forward(x), palm.output_layer().weight)
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    value, gate = both.chunk(2, dim=1)
+    return value * F.silu(gate)
 
 
 def choose_product(matrices: Sequence[Tensor], rows: int) -> Product:

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from palm_flash.fast import edits, graphs
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.config import PaLMConfig
+from palm_flash.layers.config import QK_NORM_EPS, PaLMConfig
 from palm_flash.layers.lora import Adapter
-from palm_flash.layers.norm import LAYER_NORM_EPS, QK_NORM_EPS
 from palm_flash.layers.rotary import rotary_table
 
 if TYPE_CHECKING:
@@ -203,11 +202,11 @@ class Decoder(Buffers):
         x, gated, qkv = self.x, self.hidden[:, self.config.attn_width :], sum(self.config.parts[:3])
         for layer, store in zip(weights.layers, self.store):
             scales = (None, None) if layer.in_scale is None else (layer.in_scale[:qkv], layer.in_scale[qkv:])
-            project_normed(x, layer.gain, layer.proj_in[:qkv], self.proj, LAYER_NORM_EPS, scales[0])
+            project_normed(x, layer.gain, layer.proj_in[:qkv], self.proj, PaLMConfig.norm_eps, scales[0])
             self._attend(layer, store, gates=False)
-            project_gated(x, layer.gain, layer.proj_in[qkv:], gated, LAYER_NORM_EPS, scales[1])
+            project_gated(x, layer.gain, layer.proj_in[qkv:], gated, PaLMConfig.norm_eps, scales[1])
             project_onto(self.hidden, layer.proj_out, x, layer.out_scale)
-        project_normed(x, weights.gain, weights.embedding, self.logits, LAYER_NORM_EPS)
+        project_normed(x, weights.gain, weights.embedding, self.logits, PaLMConfig.norm_eps)
 
     def _step_many(self, weights: Weights) -> None:
         """The output projection is a long sum with few outputs, which leaves most of the GPU idle unless it is cut."""
@@ -216,7 +215,7 @@ class Decoder(Buffers):
 
         pending = None  # the last block's output, in slices that are yet to be added to x
         for layer, store in zip(weights.layers, self.store):
-            normed = add_and_norm(self.x, pending, layer.gain, LAYER_NORM_EPS)
+            normed = add_and_norm(self.x, pending, layer.gain, PaLMConfig.norm_eps)
             if layer.in_scale is None:
                 torch.mm(normed, layer.proj_in.T, out=self.proj)
             else:
@@ -229,7 +228,7 @@ class Decoder(Buffers):
             else:
                 pending = self.x.new_empty(4 * SLICES, *self.x.shape)
                 project_int8(self.hidden, layer.proj_out, layer.out_scale, pending)
-        torch.mm(add_and_norm(self.x, pending, weights.gain, LAYER_NORM_EPS), weights.embedding.T, out=self.logits)
+        torch.mm(add_and_norm(self.x, pending, weights.gain, PaLMConfig.norm_eps), weights.embedding.T, out=self.logits)
 
     def _attend(self, layer: Layer, store: Tensor, gates: bool) -> None:
         from palm_flash.fast.decode.kernels.decode import attend_and_gate

@@ -17,9 +17,8 @@ from palm_flash.fast.graphs import Branch
 from palm_flash.fast.train.fp8 import Fp8Linear
 from palm_flash.fast.train.products import Pass, ProjectIn, ProjectOut
 from palm_flash.fast.train.update import NO_STEP, StepOptions
-from palm_flash.layers.config import PaLMConfig
+from palm_flash.layers.config import QK_NORM_EPS, PaLMConfig
 from palm_flash.layers.lora import Adapter
-from palm_flash.layers.norm import LAYER_NORM_EPS, QK_NORM_EPS
 from palm_flash.runtime.dtypes import compute_dtype
 
 GATED_PRODUCTS_UP_TO = 768  # of the width; wider products are long enough for cuBLAS to win
@@ -136,7 +135,7 @@ class _Norm(torch.autograd.Function):
         ctx.save_for_backward(x, gain)
         ctx.set_materialize_grads(False)
         residual = torch.empty_like(x) if copy else None
-        return norm(x, gain, LAYER_NORM_EPS, residual), x if residual is None else residual
+        return norm(x, gain, PaLMConfig.norm_eps, residual), x if residual is None else residual
 
     @staticmethod
     @once_differentiable
@@ -144,7 +143,7 @@ class _Norm(torch.autograd.Function):
         from palm_flash.fast.kernels.norm import norm_backward
 
         x, gain = ctx.saved_tensors
-        return *norm_backward(d_normed, d_residual, x, gain, LAYER_NORM_EPS), None
+        return *norm_backward(d_normed, d_residual, x, gain, PaLMConfig.norm_eps), None
 
 
 class _Split(torch.autograd.Function):
