@@ -55,16 +55,17 @@ def generalized_advantages(rewards: Tensor, values: Tensor, taken: Tensor, decay
     return sums.where(taken, 0)
 
 
-def group_advantages(rewards: Tensor, sizes: Tensor | None = None) -> Tensor:
+def group_advantages(rewards: Tensor, sizes: Tensor | None = None, scaled: bool = True) -> Tensor:
     """(reward - mean) / deviation within each row of `rewards` (groups, responses). Shao et al. 2024, section 4.1.2.
 
     NaN is a missing reward, and gets 0. So does a group whose rewards differ only by rounding, as 0.1 + 0.6 and 0.7
     do. Where a reward is a sum, `sizes` holds the sum of its terms' absolute values, which decides its rounding.
+    Unless `scaled`, nothing is divided, so a group whose rewards are close counts for little (Liu et al. 2025).
     """
     size = (rewards.abs() if sizes is None else sizes).nan_to_num(0.0).amax(dim=1, keepdim=True)
     centred = rewards - rewards.nanmean(dim=1, keepdim=True)
     deviation = centred.square().nanmean(dim=1, keepdim=True).sqrt()
-    return (centred / deviation).where(deviation > ROUNDING * size, 0).nan_to_num(0.0)
+    return (centred / deviation if scaled else centred).where(deviation > ROUNDING * size, 0).nan_to_num(0.0)
 
 
 def kl_divergence(logits: Tensor, reference_logits: Tensor) -> Tensor:

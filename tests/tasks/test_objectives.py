@@ -48,6 +48,7 @@ def test_gae_sums_later_surprises_with_a_decay():
 def test_a_groups_advantages_have_mean_0_and_deviation_1():
     advantages = objectives.group_advantages(tensor([[0.0, 0, 0, 4], [5, torch.nan, 7, torch.nan]]))
     assert_close(advantages, tensor([[-(3**-0.5)] * 3 + [3**0.5], [-1, 0, 1, 0]]))
+    assert_close(objectives.group_advantages(tensor([[0.0, 0, 0, 4]]), scaled=False), tensor([[-1.0, -1, -1, 3]]))
 
 
 def test_rewards_that_differ_only_by_rounding_give_no_advantage():

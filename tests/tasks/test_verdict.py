@@ -222,3 +222,13 @@ def test_a_reward_functions_own_network_runs_outside_our_autocast():
     layer = torch.nn.Linear(1, 1)
     trainer = build(lambda completions: layer(torch.ones(len(completions), 1))[:, 0].numpy(), precision="bf16")
     assert trainer.train(1)["reward"] == pytest.approx((layer.weight + layer.bias).item())
+
+
+def test_the_kl_that_is_held_to_the_limit_is_the_exact_one():
+    task = build(kl_limit=0.1, temperature=0.7).task
+    with torch.no_grad():
+        task.policy.token_emb.weight.mul_(2)
+        kl = task.observe([([1, 2, 3], [4, 5]), ([1], [6])])["kl"]
+        p, q = (model(torch.tensor([[1, 2, 3, 4]]))[0] / 0.7 for model in (task.policy, task.reference))
+    each = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=logits) for logits in (p, q)))
+    torch.testing.assert_close(kl, torch.stack((each[2:].sum(), each[0])))

@@ -31,7 +31,7 @@ class RolloutConfig(TuneConfig):
     kl_weight: float = 0.05
     """The price of one nat of divergence from the reference, in standard deviations of the reward."""
     kl_limit: float | Literal["auto"] | None = "auto"
-    """How far the policy may move from the starting model, as a KL divergence in nats a token. auto is 0.15 if any
+    """How far the policy may move from the starting model, as a KL divergence in nats a token. auto is 0.14 if any
     reward is a reward model or a classifier, and no limit for reward functions alone. 0 or None turns it off."""
     judge: str | None = None
     """A second opinion, in any form that --reward takes. It scores the responses to the held-out prompts for the

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from palm_flash.distributed import world
 from palm_flash.fast.graphs import Graphs
-from palm_flash.fast.outputs import Outputs
 from palm_flash.fast.train.update import updating
 from palm_flash.palm import PaLM
 from palm_flash.runtime.dtypes import widen
 from palm_flash.runtime.memory import chunks
 from palm_flash.tasks.objectives import kl_divergence
 from palm_flash.tasks.rl.config import RolloutConfig
-from palm_flash.tasks.shared.policy import actions, response_logprobs
+from palm_flash.tasks.shared.policy import actions, logprobs_from, response_states
 from palm_flash.training.task import Batch
 
 MAX_GRAPHS = 48  # further shapes run without one
@@ -44,24 +43,23 @@ def compare(policy: PaLM, reference: PaLM, batch: Batch, config: RolloutConfig, 
 
     The `exact` KL sums over the whole vocabulary. The other takes the sampled tokens alone, and is free but noisy.
     """
-    logprobs, _, hidden = response_logprobs(policy, batch, config.temperature)
-    before, _, hidden_before = response_logprobs(reference, batch, config.temperature, disable_lora=True)
+    ours, hidden = response_states(policy, batch)
+    theirs, _ = response_states(reference, batch, disable_lora=True)
+    logprobs = logprobs_from(ours, policy, batch, config.temperature)[0]
+    before = logprobs_from(theirs, reference, batch, config.temperature)[0]
     kl = logprobs - before
     if exact:
         taken = actions(batch)
         # Each row's actions come first. Their number is bounded without asking the GPU, so that a graph can hold this.
         places = taken.int().argsort(dim=1, descending=True, stable=True)[:, : config.max_new_tokens]
-        ours = _logits_at(policy, batch, hidden, places, disable_lora=False)
-        theirs = _logits_at(reference, batch, hidden_before, places, disable_lora=True)
-        kl = torch.cat([kl_divergence(p / config.temperature, q / config.temperature) for p, q in zip(ours, theirs)])
+        pairs = zip(_logits_at(policy, ours, places), _logits_at(reference, theirs, places))
+        kl = torch.cat([kl_divergence(p / config.temperature, q / config.temperature) for p, q in pairs])
         kl = kl.view_as(places).where(taken.gather(1, places), 0)
     return {"logprobs": logprobs, "reference": before, "kl": kl.sum(dim=1)}, hidden
 
 
-def _logits_at(palm: PaLM, batch: Batch, hidden: Tensor, places: Tensor, disable_lora: bool) -> Iterator[Tensor]:
+def _logits_at(palm: PaLM, states: Tensor, places: Tensor) -> Iterator[Tensor]:
     """The logits at `places` (B, N), a chunk of them at a time."""
-    outputs = palm.outputs()
-    states = hidden if type(outputs) is Outputs else outputs.states(batch["tokens"], disable_lora=disable_lora)
     states = states.take_along_dim(places[..., None], dim=1).flatten(0, 1)
     for rows in chunks(states, 4 * palm.config.num_tokens):
-        yield widen(outputs.logits(states[None, rows])[0])
+        yield widen(palm.outputs().logits(states[None, rows])[0])

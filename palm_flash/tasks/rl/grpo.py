@@ -10,7 +10,7 @@ from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.tasks.objectives import group_advantages
 from palm_flash.tasks.rl.config import RolloutConfig
-from palm_flash.tasks.rl.rollout import Rollouts
+from palm_flash.tasks.rl.rollout import Rollouts, standardized
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import response_logprobs
@@ -39,9 +39,11 @@ class GRPO(Rollouts):
         super().__init__(palm, scorer, data, config, judge)
 
     def advantages(self, episode: Batch, rewards: Tensor, kl_weight: float | Tensor) -> Batch:
-        groups = map(self._in_groups, (rewards, episode.get("reward_sizes", rewards.abs())))
-        advantages = group_advantages(*groups).view(-1, 1)[: len(rewards)]
-        return {"advantages": advantages, "kl_weight": torch.zeros_like(advantages) + kl_weight}
+        groups, sizes = map(self._in_groups, (rewards, episode.get("reward_sizes", rewards.abs())))
+        advantages = group_advantages(groups, sizes, scaled=not self.config.limit).flatten()[: len(rewards)]
+        if self.config.limit:  # one scale for all groups, or the KL goes to prompts that are already answered well
+            advantages = standardized(advantages, ~rewards.isnan())
+        return {"advantages": advantages[:, None], "kl_weight": torch.zeros_like(advantages[:, None]) + kl_weight}
 
     def loss(self, batch: Batch) -> Loss:
         logprobs, entropy, _ = response_logprobs(self.policy, batch, self.config.temperature)

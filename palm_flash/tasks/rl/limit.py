@@ -2,16 +2,17 @@
 
 A penalty alone cannot hold it. Adam's steps are as large whatever the size of the gradient, so at a high learning rate
 their noise carries the policy away however heavy the penalty is. So there are two controls. The penalty grows steeply
-near the limit. And the learning rate is steered so that one episode changes the policy by a small share of the limit,
-as in the trust region of Schulman et al. 2015. `--lr` is then the highest rate that the run may use.
+near the limit. And the learning rate is steered so that one episode changes the policy by a small share of the room
+that is left, as in the trust region of Schulman et al. 2015. `--lr` is then the highest rate that the run may use.
 """
 
 from torch import Tensor
 
 from palm_flash.training.config import TrainConfig
 
-DEFAULT_LIMIT = 0.15  # nats a token, against a learned reward
-EPISODE_SHARE = 0.02  # of the limit, by which one episode may change the policy
+DEFAULT_LIMIT = 0.14  # nats a token, against a learned reward
+EPISODE_SHARE = 0.02  # of the room under the limit, by which one episode may change the policy
+LEAST_ROOM = 0.3  # of the limit: a policy that has reached it still trades one change for a better one
 FIRST_RATE = 1e-6  # safe for any model; a few episodes raise it to what this one can take
 MAX_FACTOR = 3.0  # by which the rate changes after one episode
 TOLERANCE = 1.1  # an evaluation is noisy, so this far past the limit still counts as within it
@@ -28,12 +29,13 @@ def first_rate_scale(config: TrainConfig) -> float:
     return FIRST_RATE / max(peak, FIRST_RATE)
 
 
-def next_rate_scale(scale: float, change: float, limit: float) -> float:
-    """The share for the next episode, after one whose updates moved the policy by `change` nats a token.
+def next_rate_scale(scale: float, change: float, kl: float, limit: float) -> float:
+    """The share for the next episode, after one that began at `kl` and moved the policy by `change` nats a token.
 
     The KL of a small step grows with the square of its size. An episode with nothing to learn says nothing of that.
     """
-    factor = (EPISODE_SHARE * limit / change) ** 0.5 if change > 0 else 1.0
+    allowed = EPISODE_SHARE * max(limit - kl, LEAST_ROOM * limit)
+    factor = (allowed / change) ** 0.5 if change > 0 else 1.0
     return min(scale * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR), 1.0)
 
 

@@ -20,7 +20,7 @@ from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import actions, response_logprobs
 from palm_flash.training.task import Batch, Loss
 
-VALUE_GAIN = 10.0  # a limit makes the learning rate tiny, and the value head starts from nothing
+VALUE_GAIN = 30.0  # a limit makes the learning rate tiny, and the value head starts from nothing
 
 
 @dataclass(frozen=True, kw_only=True)

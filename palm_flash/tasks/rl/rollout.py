@@ -220,7 +220,8 @@ class Rollouts(Task):
         change, tokens = world.total(sums).tolist()
         self.history[-1]["episode_kl"] = change = change / max(tokens, 1)
         if scheduled:  # warm-up and decay are not to be made up for
-            self.rate_scale = limit.next_rate_scale(self.rate_scale, change / scheduled**2, kl_limit)
+            kl = self.history[-1]["kl"]
+            self.rate_scale = limit.next_rate_scale(self.rate_scale, change / scheduled**2, kl, kl_limit)
 
     def _means(self, sums: list[float]) -> dict[str, float]:
         means = self.scorer.means(sums)

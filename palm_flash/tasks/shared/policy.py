@@ -57,18 +57,26 @@ def response_logprobs(
     palm: PaLM, batch: Batch, temperature: float = 1.0, disable_lora: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Log-probabilities and entropies (B, T), which are 0 outside `actions`, and the hidden states (B, T, C)."""
+    states, hidden = response_states(palm, batch, disable_lora)
+    return *logprobs_from(states, palm, batch, temperature), hidden
+
+
+def response_states(palm: PaLM, batch: Batch, disable_lora: bool = False) -> tuple[Tensor, Tensor]:
+    """What `palm.outputs()` makes its logits from, and the hidden states. Mostly these are the same."""
+    return palm.outputs().states_and_hidden(batch["tokens"], disable_lora=disable_lora, **_packing(palm, batch))
+
+
+def logprobs_from(states: Tensor, palm: PaLM, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
     tokens = batch["tokens"]
     targets = tokens.roll(-1, dims=1).where(actions(batch), -1)
-    outputs = palm.outputs()
-    states, hidden = outputs.states_and_hidden(tokens, disable_lora=disable_lora, **_packing(palm, batch))
     # The output projection is taken at the learned positions alone. Spare slots point past the end, and are dropped.
     count = (targets >= 0).flatten().cumsum(dim=0)
     slots = torch.arange(len(batch["learned"]) if "learned" in batch else max(int(count[-1]), 1), device=count.device)
     places = torch.searchsorted(count, slots, right=True)
     rows = states.flatten(0, 1).index_select(0, places.clamp(max=len(count) - 1))
-    results = outputs.logprobs(rows, F.pad(targets.flatten(), (0, 1), value=-1)[places], temperature)
+    results = palm.outputs().logprobs(rows, F.pad(targets.flatten(), (0, 1), value=-1)[places], temperature)
     logprobs, entropy = (r.new_zeros(len(count) + 1).index_add_(0, places, r)[:-1].view_as(tokens) for r in results)
-    return logprobs, entropy, hidden
+    return logprobs, entropy
 
 
 def response_loss(palm: PaLM, batch: Batch) -> Tensor:
