@@ -18,7 +18,7 @@ def rotary_table(config: PaLMConfig, positions: Tensor, span: int, dtype: torch.
     wide = torch.promote_types(dtype, torch.float32)
     pairs = torch.arange(0, config.dim_head, 2, device=positions.device, dtype=wide) / config.dim_head
     positions = positions[..., None].to(wide)
-    angles = positions * _slowed(config.rotary_base**-pairs, config.rotary_scaling)
+    angles = positions * scaled_frequencies(config.rotary_base**-pairs, config.rotary_scaling)
     if (base := config.rotary_xpos_scale_base) is None:
         scales = torch.ones_like(angles)
     else:
@@ -32,7 +32,7 @@ def rotary_table(config: PaLMConfig, positions: Tensor, span: int, dtype: torch.
     return torch.stack((angles.cos(), angles.sin(), scales), dim=-2)
 
 
-def _slowed(frequencies: Tensor, scaling: tuple[float, ...] | None) -> Tensor:
+def scaled_frequencies(frequencies: Tensor, scaling: tuple[float, ...] | None) -> Tensor:
     """Linear scaling slows every plane by a factor. Llama 3 spares those that turn often in its original length."""
     if scaling is None or len(scaling) == 1:
         return frequencies if scaling is None else frequencies / scaling[0]

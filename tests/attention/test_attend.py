@@ -178,7 +178,7 @@ def test_it_compiles_as_one_graph():
 def test_mistakes_are_named():
     q, k, v = inputs(4, 4)
     with pytest.raises(ValueError, match=r"\(B, K, S, D\)"):
-        attend(q, q[:, :2], q[:, :2])
+        attend(q, q[:, :3], q[:, :3])
     with pytest.raises(ValueError, match="mask must be bool"):
         attend(q, k, v, mask=torch.ones(3, 5, dtype=torch.bool))
     with pytest.raises(ValueError, match="dropout"):
