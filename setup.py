@@ -1,6 +1,6 @@
 from setuptools import setup
 
-CORE = ["torch>=2.6", "einops", "packaging", "beartype", "tqdm", "numpy", "safetensors"]
+CORE = ["torch>=2.6", "einops", "packaging", "beartype", "tqdm", "numpy", "safetensors", "jinja2>=3.1.6"]
 FILES = ["fsspec[http]>=2024.12", "pyarrow", "filelock>=3.30", 'tomli; python_version < "3.11"']
 EXTRAS = {
     "hub": ["tokenizers>=0.21", "huggingface_hub"],
@@ -13,7 +13,7 @@ EXTRAS = {
     "torchao": ["torchao>=0.18"],
     "fp8": ["torchao>=0.17,<0.19"],  # as TORCHAO in training/precision.py
 }
-PEERS = ["transformers", "accelerate", "trl", "peft", "lm-eval", "jinja2", "palm-rlhf-pytorch==0.8.0", "loguru"]
+PEERS = ["transformers", "accelerate", "trl", "peft", "lm-eval", "palm-rlhf-pytorch==0.8.0", "loguru"]
 TOOLS = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter"]
 
 setup(

@@ -42,6 +42,7 @@ MODULES = {
 # A name that has left its module or class, or changed -> what it is now.
 NAMES = {
     "attention.policy:obstacle": "attention.policy:unsupported",
+    "checkpoint.export:to_cohere": "checkpoint.export:to_transformers",
     "fast.kernels:obstacle": "fast.kernels:unavailable",
     "generation.mixin:Generating": "palm:PaLM",
     "layers.cache:KVCache.behind": "layers.cache:KVCache.with_history",

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from palm_flash.checkpoint.folder import Saved
+from palm_flash.layers.config import ABLATIONS
 from palm_flash.runtime.modules import own_class
 
 
@@ -96,12 +97,14 @@ def flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    if unknown := changes.keys() - flat(settings).keys():
-        raise ValueError(f"no setting {min(unknown)!r}; choose from {', '.join(flat(settings))}")
-    new = {name: changes.get(name, value) for name, value in settings.items()}
-    if "palm" in settings:
-        new["palm"] = settings["palm"] | {name: changes[name] for name in changes.keys() - settings.keys()}
-    return new
+    if unknown := changes.keys() - {*flat(settings), *ABLATIONS}:
+        raise ValueError(
+            f"no setting {min(unknown)!r}; choose from {', '.join(flat(settings) | dict.fromkeys(ABLATIONS))}"
+        )
+    if "palm" not in settings:
+        return settings | changes
+    inner = {name: changes[name] for name in changes.keys() - settings.keys()}
+    return {name: changes.get(name, value) for name, value in settings.items()} | {"palm": settings["palm"] | inner}
 
 
 def _is_json(value: Any) -> bool:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from palm_flash.checkpoint.atomic import WRITING, current
 from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer, load_tokenizer
+from palm_flash.layers.config import ABLATIONS
 
-FORMAT_VERSION = 2  # the newest. A model that needs nothing of it is written as version 1
+FORMAT_VERSION = 2  # of runs. A model is written in the lowest version that holds it
+NEWEST_VERSION = 3  # of a model with one of the ABLATIONS, or with a tokenizer that has a config
 MAX_HEADER_BYTES = 2**24
-PROJECTIONS = (".proj_in", ".proj_out")  # the layers that may be stored in int8
+PROJECTIONS = (".proj_in", ".proj_out", ".ff_in", ".ff_out")  # the layers that may be stored in int8
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Saved:
     metadata: dict[str, Any] = field(default_factory=dict)  # facts from training, such as the chat layout
     edit: Callable[[], str | None] = lambda: None  # how the live model differs from the PaLM that we ship
     swapped: str | None = None  # a layer that the model's class would not build again
+    owns_tensors: bool = False  # they are mapped to no file and belong to no model, so they need no copy
 
 
 def int8_names(tensors: dict[str, Tensor]) -> list[str]:
@@ -75,7 +78,7 @@ def read_header(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     header = read_json(path)
     if not isinstance(header.get("format_version"), int):
         raise ValueError(f"{path} has no format_version, so palm-flash did not write it; give a folder that it did")
-    if header["format_version"] > FORMAT_VERSION:
+    if header["format_version"] > NEWEST_VERSION:
         raise ValueError(f"{path} has format_version {header['format_version']}; upgrade palm-flash to read it")
     if missing := [name for name in required if name not in header]:
         raise ValueError(f"{path} lacks {missing[0]!r}; restore it from a copy")
@@ -90,9 +93,11 @@ def write_model(folder: Path, saved: Saved) -> None:
     optional = {"class": saved.architecture, "swapped": saved.swapped, "metadata": saved.metadata}
     if int8_names(saved.tensors):  # any byte is a valid int8 weight, so damage would show in nothing else
         optional |= {"quantization": "int8", "sha256": _sha256(folder / "model.safetensors")}
+    optional["tokenizer_config"] = saved.tokenizer and saved.tokenizer.config
     added = {name: value for name, value in optional.items() if value}
-    header = {"format_version": 2 if added else 1, "kind": saved.kind, "config": saved.config, "tokenizer": tokenizer}
-    header |= added
+    is_newest = "tokenizer_config" in added or saved.config.get("palm", saved.config).keys() & ABLATIONS
+    version = NEWEST_VERSION if is_newest else 2 if added else 1
+    header = {"format_version": version, "kind": saved.kind, "config": saved.config, "tokenizer": tokenizer} | added
     (folder / "config.json").write_text(json.dumps(header, indent=2) + "\n")
 
 
@@ -112,8 +117,9 @@ def read_model(path: Path) -> Saved:
     """What a model folder or run folder holds. The tensors are mapped to the file: copy those that are to be kept."""
     folder = model_folder(path)
     header = read_model_header(current(folder / "config.json"))
-    name = header["tokenizer"]
-    tokenizer = name and load_tokenizer("bytes" if name == "bytes" else _present(current(folder / "tokenizer.json")))
+    tokenizer = load_tokenizer("bytes") if header["tokenizer"] == "bytes" else None
+    if header["tokenizer"] == "tokenizer.json":
+        tokenizer = SubwordTokenizer(_present(current(folder / "tokenizer.json")), header.get("tokenizer_config"))
     tensors = read_tensors(weights := current(folder / "model.safetensors"))
     if (stated := header.get("quantization")) != ("int8" if int8_names(tensors) else None):
         raise ValueError(
@@ -134,7 +140,8 @@ def read_model_header(path: Path) -> dict[str, Any]:
     known = header["kind"] in ("palm", "reward") and header["tokenizer"] in (None, "bytes", "tokenizer.json")
     if not known or not isinstance(header["config"], dict):
         raise ValueError(f"{path} has an invalid kind, config or tokenizer; restore it from a copy")
-    for name, kind in (("class", str), ("swapped", str), ("metadata", dict), ("quantization", str)):
+    kinds = {"class": str, "swapped": str, "metadata": dict, "quantization": str, "tokenizer_config": dict}
+    for name, kind in kinds.items():
         if not isinstance(header.get(name, kind()), kind):
             raise ValueError(f"{path} has an invalid {name}; restore it from a copy")
     if header.get("quantization", "int8") != "int8":
@@ -145,7 +152,7 @@ def read_model_header(path: Path) -> dict[str, Any]:
 
 def check_metadata(metadata: dict[str, Any], path: Path) -> None:
     """Of the keys that we read. Any other is the user's."""
-    for name, kind in (("chat", int), ("trained_length", int), ("end_token_trained", bool)):
+    for name, kind in (("chat", int), ("trained_length", int), ("end_token_trained", bool), ("base", dict)):
         if name in metadata and (type(value := metadata[name]) is not kind or (kind is int and value < 1)):
             raise ValueError(f"{path} has the invalid metadata {name}={value!r:.40}; restore it from a copy")
 

@@ -1,13 +1,13 @@
 """A GGUF file that llama.cpp runs, with the tokenizer and the chat template in it.
 
-It is written as llama.cpp's `stablelm`, which is PaLM's block when it has no second norm and its biases are 0. That
-architecture wants the heads to be as wide as the residual stream. Heads of zeros fill a gap; and where the heads are
-the wider, the stream is written several times over, which a LayerNorm does not notice.
+Llama and Qwen3 are written as themselves. A parallel block is written as llama.cpp's `stablelm`, which is that block
+when it has no second norm and its biases are 0.
 """
 
 import math
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,43 +16,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from palm_flash.checkpoint.families import FAMILIES, WEIGHTS, family_of
 from palm_flash.checkpoint.folder import Saved
-from palm_flash.checkpoint.portable import split
+from palm_flash.checkpoint.portable import Parts, interleaved, split
 from palm_flash.checkpoint.vocabulary import definition, pre_tokenizer_name
 from palm_flash.data import chat
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.extras import require
+from palm_flash.layers.config import PaLMConfig
+from palm_flash.layers.rotary import frequencies
 
-READERS = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "up": "ffn_up", "gate": "ffn_gate"}
-WRITERS = {"out": "attn_output", "down": "ffn_down"}
 NO_MERGE = "þ þ"  # the loader insists on a merge, and UTF-8 never holds this byte
 
 
-def write_gguf(saved: Saved, path: Path, seq_len: int) -> None:
+def write_gguf(saved: Saved, path: Path, seq_len: int, card: str) -> None:
     if path.exists() or path.is_symlink():
         raise FileExistsError(f"{path} exists; export to another file")
     if saved.tokenizer is None:
         raise ValueError("a GGUF file holds a tokenizer, and this model has none; set palm.tokenizer")
-    gguf, config = require("gguf", "Exporting a GGUF file"), saved.config
-    writer = gguf.GGUFWriter(None, "stablelm")
-    _add_tokenizer(writer, gguf.TokenType, saved.tokenizer, config["num_tokens"])
-    writer.add_chat_template(chat.template(chat.layout_of(saved.metadata)))
-    tensors = _tensors(saved)
-    width, head = len(tensors["output_norm.weight"]), len(tensors["blk.0.attn_k.weight"])
+    gguf, (config, outer, blocks) = require("gguf", "Exporting a GGUF file"), split(saved)
+    architecture = FAMILIES[family_of(config)].gguf
+    writer = gguf.GGUFWriter(None, architecture)
+    _add_tokenizer(writer, gguf.TokenType, saved.tokenizer, config.num_tokens)
+    writer.add_chat_template(chat.template_of(saved.tokenizer, chat.layout_of(saved.metadata)))
+    outer["last_norm"] = outer["last_norm"] / config.embed_scale
+    if architecture == "stablelm":
+        outer, blocks = _as_stablelm(config, outer, blocks)
+        writer.add_parallel_residual(True)
+    elif architecture == "llama":
+        blocks = [interleaved(block, config.dim_head) for block in blocks]
+    tensors = {WEIGHTS[part][1]: tensor for part, tensor in outer.items()} | _rotary_factors(config, architecture)
+    tensors |= {f"blk.{i}.{WEIGHTS[part][1]}": t for i, block in enumerate(blocks) for part, t in block.items()}
+    for name, tensor in tensors.items():
+        writer.add_tensor(f"{name}.weight", tensor.contiguous().numpy())
+        if architecture == "stablelm" and name.endswith(("attn_norm", "output_norm")):
+            writer.add_tensor(f"{name}.bias", torch.zeros_like(tensor).numpy())
+
+    head = len(blocks[0]["k"]) // config.kv_heads
     writer.add_name(path.stem)
+    writer.add_description(card)
+    if licence := saved.metadata.get("base", {}).get("license"):
+        writer.add_license(licence)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_context_length(seq_len)
-    writer.add_embedding_length(width)
-    writer.add_block_count(config["depth"])
-    writer.add_feed_forward_length(config["ff_mult"] * config["dim"])
-    writer.add_head_count(width // head)
-    writer.add_head_count_kv(1)
-    writer.add_rope_dimension_count(config["dim_head"])
-    writer.add_rope_freq_base(10_000.0)
-    writer.add_layer_norm_eps(1e-5)
-    writer.add_parallel_residual(True)
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor.contiguous().numpy())
+    writer.add_embedding_length(len(outer["last_norm"]))
+    writer.add_block_count(config.depth)
+    writer.add_feed_forward_length(config.ff_width)
+    writer.add_head_count(len(blocks[0]["q"]) // head)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(config.dim_head)
+    writer.add_rope_freq_base(config.rotary_base)
+    (writer.add_layer_norm_rms_eps if config.norm == "rms" else writer.add_layer_norm_eps)(config.norm_eps)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".writing-", dir=path.parent) as staging:
@@ -68,29 +84,39 @@ def write_gguf(saved: Saved, path: Path, seq_len: int) -> None:
         whole.replace(path)
 
 
-def _tensors(saved: Saved) -> dict[str, Tensor]:
-    embedding, blocks, last_norm = split(saved)
-    dim, head, attn_width = len(last_norm), len(blocks[0]["k"]), len(blocks[0]["q"])
-    width = math.ceil(attn_width / (unit := math.lcm(dim, head))) * unit
-    copies, spare = width // dim, width - attn_width
+def _rotary_factors(config: PaLMConfig, architecture: str) -> dict[str, Tensor]:
+    """What llama.cpp divides each rotary frequency by."""
+    if config.rotary_scaling is None:
+        return {}
+    if architecture != "llama":
+        raise ValueError("rotary_scaling can be exported as GGUF only for the Llama family; export to a folder")
+    plain, scaled = (frequencies(each, "cpu", torch.float32) for each in (replace(config, rotary_scaling=None), config))
+    return {"rope_freqs": plain / scaled}
 
-    def norm(name: str, gain: Tensor) -> dict[str, Tensor]:
-        return {f"{name}.weight": gain.repeat(copies), f"{name}.bias": torch.zeros(width)}
 
-    tensors = {"token_embd.weight": (embedding * saved.config["embed_scale"]).repeat(1, copies)}
-    tensors |= {"output.weight": F.pad(embedding, (0, width - dim))} | norm("output_norm", last_norm)
-    for i, block in enumerate(blocks):
-        block = block | {"q": F.pad(block["q"], (0, 0, 0, spare)), "out": F.pad(block["out"], (0, spare))}
-        own = {name: F.pad(block[key], (0, width - dim)) for key, name in READERS.items()}  # each reads the first copy
-        own |= {name: block[key].repeat(copies, 1) for key, name in WRITERS.items()}
-        if "q_norm" in block:
-            own |= {"attn_q_norm": F.pad(block["q_norm"], (0, 0, 0, spare // head)), "attn_k_norm": block["k_norm"]}
-        tensors |= norm(f"blk.{i}.attn_norm", block["norm"]) | {f"blk.{i}.{name}.weight": t for name, t in own.items()}
-    return tensors
+def _as_stablelm(config: PaLMConfig, outer: Parts, blocks: list[Parts]) -> tuple[Parts, list[Parts]]:
+    """That architecture wants the heads to be as wide as the residual stream. Heads of zeros fill a gap; and where
+    the heads are the wider, the stream is written several times over, which a LayerNorm does not notice."""
+    attn_width = len(blocks[0]["q"])
+    width = math.ceil(attn_width / (unit := math.lcm(config.dim, len(blocks[0]["k"])))) * unit
+    copies, first_copy = width // config.dim, (0, width - config.dim)
+
+    def filled(rows: Tensor) -> Tensor:
+        groups = rows.unflatten(0, (config.kv_heads, -1))  # each key/value head gets as many heads of zeros
+        return F.pad(groups, (0, 0, 0, groups.shape[1] * (width - attn_width) // attn_width)).flatten(0, 1)
+
+    def widened(block: Parts) -> Parts:
+        block = block | {part: filled(block[part]) for part in block.keys() & {"q", "q_norm"}}
+        block |= {"norm": block["norm"].repeat(copies), "out": filled(block["out"].T).T}
+        block |= {part: F.pad(block[part], first_copy) for part in ("q", "k", "v", "up", "gate")}
+        return block | {part: block[part].repeat(copies, 1) for part in ("out", "down")}
+
+    wide = {"embedding": outer["embedding"].repeat(1, copies), "last_norm": outer["last_norm"].repeat(copies)}
+    return wide | {"head": F.pad(outer.get("head", outer["embedding"]), first_copy)}, list(map(widened, blocks))
 
 
 def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: int) -> None:
-    described = definition(tokenizer)[0]
+    described = definition(tokenizer)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer_name(described))
     if described.get("normalizer"):
@@ -105,6 +131,9 @@ def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: in
     writer.add_token_types(types)
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
     writer.add_token_merges(merges or [NO_MERGE])
-    writer.add_bos_token_id(tokenizer.eos_token)
+    bos = {text: i for i, text in tokenizer.special_tokens.items()}.get(tokenizer.config.get("bos_token", ""))
+    writer.add_bos_token_id(tokenizer.eos_token if bos is None else bos)
     writer.add_eos_token_id(tokenizer.eos_token)
-    writer.add_add_bos_token(False)
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.stop_tokens[1:]):
+        add(token)
+    writer.add_add_bos_token(bool(tokenizer.start))

@@ -1,14 +1,20 @@
 """Finding a model that is named by a path, or by a Hugging Face Hub id."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from palm_flash.checkpoint.atomic import current
-from palm_flash.checkpoint.export import OURS
-from palm_flash.checkpoint.folder import read_json, read_model_header
+from palm_flash.checkpoint.folder import read_model_header
+from palm_flash.checkpoint.foreign import INDEX, foreign_header, is_foreign, shard_names
 from palm_flash.extras import require
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+# What a repository of `transformers` may hold beside its config and weights. Nothing else is fetched.
+OPTIONAL = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("generation_config.json", "README.md", INDEX),
+)
 
 
 def locate(source: str | Path) -> Path:
@@ -24,12 +30,16 @@ def locate(source: str | Path) -> Path:
     if inside.endswith(FILE_SUFFIXES):
         return _download(repository, inside)
     config = _download(repository, f"{inside}/config.json")
-    if OURS in (header := read_json(config)):  # an export
-        extra = ["tokenizer.json", "tokenizer_config.json"] if header.get("eos_token_id") is not None else []
-    else:  # another library's model is refused before its weights are fetched
-        extra = ["tokenizer.json"] if read_model_header(config)["tokenizer"] == "tokenizer.json" else []
     commit = config.parents[inside.count("/")].name  # the cache names a snapshot so; all files come from this one
-    for name in ("model.safetensors", *extra):
+    if is_foreign(config.parent):
+        foreign_header(config.parent)  # a model that we cannot run is refused before its weights are fetched
+        for name in OPTIONAL:
+            with suppress(FileNotFoundError):
+                _download(repository, f"{inside}/{name}", commit)
+        names = shard_names(config.parent)
+    else:
+        names = ["model.safetensors", *{read_model_header(config)["tokenizer"]} & {"tokenizer.json"}]
+    for name in names:
         _download(repository, f"{inside}/{name}", commit)
     return config.parent
 
@@ -39,7 +49,8 @@ def _download(repository: str, name: str, commit: str | None = None) -> Path:
     try:
         return Path(hub.hf_hub_download(repository, name[1:], revision=commit))
     except Exception as error:  # the HTTP client's errors, which differ between versions, come through unwrapped
-        raise OSError(
+        is_absent = isinstance(error, FileNotFoundError) or type(error).__name__.endswith("EntryNotFoundError")
+        raise (FileNotFoundError if is_absent else OSError)(
             f"{repository} is not a local path, and the Hub gave no {name[1:]} for it ({type(error).__name__}); "
             "check the name, the connection and the free disk space"
         ) from error

@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from palm_flash.checkpoint import building
 from palm_flash.checkpoint.atomic import replacing
 from palm_flash.checkpoint.building import empty, empty_like, flat, json_only
-from palm_flash.checkpoint.export import is_export, read_export
 from palm_flash.checkpoint.folder import Saved, check_replaceable, int8_names, read_model, write_model
+from palm_flash.checkpoint.foreign import is_foreign, read_foreign
 from palm_flash.checkpoint.hub import locate
 from palm_flash.checkpoint.peer import from_peer, is_peer
 from palm_flash.checkpoint.state_dict import check_dtypes, check_scales, check_tensors, read_state_dict
@@ -100,21 +101,23 @@ class Pretrained(nn.Module, ABC):
         cls: type[Model],
         source: str | Path,
         *,
+        dtype: torch.dtype | None = None,
         gamma: str | None = None,
         reward_lora_scope: str | None = "reward",
         **changes: Any,
     ) -> Model:
-        """The model in a model or run folder, export, Hub repository or palm-rlhf-pytorch file; on the CPU, in eval.
+        """The model in a folder, a Hub repository or a palm-rlhf-pytorch file; on the CPU, in eval mode.
 
-        `changes` override its settings. `gamma` ("gain" or "gain-1") and `reward_lora_scope` say how to read a
-        palm-rlhf-pytorch file, where that is unclear.
+        Llama, Qwen3 and Cohere weights become fp32 unless `dtype` is given. `changes` override the settings. `gamma`
+        ("gain" or "gain-1") and `reward_lora_scope` say how to read a palm-rlhf-pytorch file, where that is unclear.
         """
-        return cls._build(cls._read(source, changes, gamma, reward_lora_scope), source, changes)
+        model = cls._build(cls._read(source, changes, gamma, reward_lora_scope, dtype), source, changes)
+        return model if dtype is None else model.to(dtype)
 
     @classmethod
     def outline(cls: type[Model], source: str | Path) -> Model:
         """`from_pretrained` on the meta device. A folder's weights are not read."""
-        return cls._build(cls._read(source, {}, None, "reward"), source, {}, "meta").to("meta")
+        return cls._build(cls._read(source, {}, None, "reward", device="meta"), source, {}, "meta").to("meta")
 
     @classmethod
     def _build(cls: type[Model], saved: Saved, source: str | Path, changes: dict[str, Any], to: str = "cpu") -> Model:
@@ -130,7 +133,9 @@ class Pretrained(nn.Module, ABC):
         if to != "meta" and building.holds_unsaved_tensors(model):
             model = building.for_real(cls, model.settings())
             make_int8(model, int8_names(saved.tensors))
-        building.assign(model, {key: tensor.to(to, copy=True) for key, tensor in saved.tensors.items()})
+        building.assign(
+            model, {key: tensor.to(to, copy=not saved.owns_tensors) for key, tensor in saved.tensors.items()}
+        )
         model._set_tokenizer(saved.tokenizer)
         model.metadata = saved.metadata
         return model.eval()
@@ -164,11 +169,14 @@ class Pretrained(nn.Module, ABC):
             warnings.warn(f"{source} was saved from {theirs}, and is being loaded as {ours}", stacklevel=4)
 
     @classmethod
-    def _read(cls, source: str | Path, given: dict[str, Any], gamma: str | None, scope: str | None) -> Saved:
+    def _read(
+        cls, source: str | Path, given: dict[str, Any], gamma: str | None, scope: str | None,
+        dtype: torch.dtype | None = None, device: str = "cpu",
+    ) -> Saved:  # fmt: skip
         """What `source` holds. For a bare state dict of ours, the config is empty."""
         path = locate(source)
         if path.is_dir():
-            saved = read_export(path) if is_export(path) else read_model(path)
+            saved = read_foreign(path, dtype or torch.float32, device) if is_foreign(path) else read_model(path)
         else:
             tensors = read_state_dict(path)
             if is_peer(tensors):

@@ -15,8 +15,11 @@ DIVERGED = "use an earlier checkpoint, or train again with a lower learning rate
 # What decides the presence and shape of each tensor. A wrong depth also upsets the later rows, hence the order.
 DECIDED_BY = {
     "token_emb": "num_tokens or dim",
-    "norm.weight": "depth",
-    "proj_": "heads, dim_head or ff_mult",
+    "output_emb": "tie_embeddings",
+    ".norm.weight": "depth",
+    "ff_norm": "parallel_block",
+    "proj_": "heads, dim_head or ff_mult, and kv_heads or ff_dim",
+    ".ff_": "ff_mult or ff_dim",
     "qk_gain": "qk_rmsnorm",
     "finetune_modules": "finetune_scopes, use_lora or lora_r",
     "head.": "num_binned_output",

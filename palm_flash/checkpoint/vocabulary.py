@@ -1,11 +1,15 @@
-"""Our tokenizers as `transformers` and llama.cpp describe theirs."""
+"""Tokenizers as `transformers` and llama.cpp describe them."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer
+from palm_flash.checkpoint.folder import read_json
+from palm_flash.data import chat
+from palm_flash.data.tokenizer import END_TOKENS, ByteTokenizer, SubwordTokenizer, Tokenizer
 
 BYTES_END = "<|endoftext|>"  # byte 255 cannot go by its usual symbol: a special token "ÿ" would be found in text
+NAMED = ("bos_token", "eos_token", "pad_token", "unk_token")  # a chat template may use these names
 NFC = {"type": "NFC"}  # Qwen's normalizer, which leaves nearly all text as it is
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -20,12 +24,58 @@ PRE_TOKENIZERS = {
 }
 
 
-def definition(tokenizer: Tokenizer) -> tuple[dict[str, Any], str]:
-    """A tokenizer.json that gives our ids and adds no token, and how it spells the end token."""
-    if isinstance(tokenizer, SubwordTokenizer):
-        backend = tokenizer.backend
-        return json.loads(backend.to_str()) | {"post_processor": None}, backend.id_to_token(tokenizer.eos_token)
-    return byte_definition(), BYTES_END
+def read_tokenizer(folder: Path) -> tuple[Tokenizer | None, int | None]:
+    """The tokenizer in a folder of `transformers`, with its chat template; or the layout, if the template is ours."""
+    if not (file := folder / "tokenizer.json").is_file():
+        return None, None
+    names = "special_tokens_map.json", "tokenizer_config.json", "config.json", "generation_config.json"
+    special, theirs, *models = (read_json(folder / name) if (folder / name).is_file() else {} for name in names)
+    named = {name: token for name in NAMED if (token := theirs.get(name) or special.get(name))}
+    config = {name: token["content"] if isinstance(token, dict) else token for name, token in named.items()}
+    path = folder / "chat_template.jinja"
+    template = path.read_text(encoding="utf-8") if path.is_file() else theirs.get("chat_template")
+    if isinstance(template, list):  # Cohere has further ones, for tools and documents
+        template = {each["name"]: each["template"] for each in template}["default"]
+    if (layout := chat.layout_of_template(template)) is None and template:
+        config["chat_template"] = template
+
+    tokenizer = SubwordTokenizer(file, config | {"stop_tokens": []})
+    end = tokenizer.special_tokens[tokenizer.eos_token]
+    if config.get("eos_token", end) != end:
+        raise ValueError(f"its end token is {config['eos_token']!r}, which is not in its tokenizer.json")
+    stops = {tokenizer.eos_token}
+    for ids in (model.get("eos_token_id") for model in models):
+        stops |= set(ids if isinstance(ids, list) else [ids]) & tokenizer.special_tokens.keys()
+    if "chat_template" in config:  # the token that it puts after a reply, which a base model's config may not list
+        ids, marks = chat.encode([chat.Message("user", "Hi"), chat.Message("assistant", "Hello", True)], tokenizer)
+        stops.update([i for i, learned in zip(ids, marks) if learned and i in tokenizer.special_tokens][-1:])
+    usual = next((name for name in END_TOKENS if tokenizer.backend.token_to_id(name) is not None), None)
+    if "chat_template" in config or tokenizer.start or len(stops) > 1 or end != usual:
+        return SubwordTokenizer(file, config | {"eos_token": end, "stop_tokens": sorted(stops)}), layout
+    is_bytes = tokenizer.vocab_size == 256 and tokenizer.backend.get_vocab() == byte_definition()["model"]["vocab"]
+    return ByteTokenizer() if is_bytes else SubwordTokenizer(file), layout
+
+
+def tokenizer_files(tokenizer: Tokenizer, layout: int) -> dict[str, Any]:
+    """An `AutoTokenizer` that gives our ids. Chat templates and TRL end a text by spelling the end token."""
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(NAMED[:3], tokenizer.special_tokens[tokenizer.eos_token]),
+        **{name: tokenizer.config[name] for name in NAMED if name in tokenizer.config},
+        "add_bos_token": bool(tokenizer.start),
+        "clean_up_tokenization_spaces": False,
+        "padding_side": "left",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "chat_template": chat.template_of(tokenizer, layout),
+    }
+    return {"tokenizer.json": definition(tokenizer), "tokenizer_config.json": config}
+
+
+def definition(tokenizer: Tokenizer) -> dict[str, Any]:
+    """A tokenizer.json that gives our ids, and adds no token but the BOS token of a model that expects one."""
+    if not isinstance(tokenizer, SubwordTokenizer):
+        return byte_definition()
+    return json.loads(tokenizer.backend.to_str()) | ({} if tokenizer.start else {"post_processor": None})
 
 
 def byte_definition() -> dict[str, Any]:

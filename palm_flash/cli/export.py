@@ -2,10 +2,13 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from palm_flash.checkpoint.export import export
+from palm_flash.checkpoint.folder import read_json
 from palm_flash.cli.flags import parse
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
@@ -41,8 +44,20 @@ class Export(Conversion):
 def run_export(args: list[str]) -> None:
     flags = parse(Export, args, "export")
     palm, _ = load_for_text(PaLM, flags.model, flags.tokenizer, torch.device("cpu"), flags.model_class)
-    length = flags.seq_len or palm.metadata.get("trained_length") or trained_length(flags.model) or 2048
-    export(palm.saved(), flags.out, length)
+    trained = palm.metadata.get("base", {}).get("context_length") or palm.metadata.get("trained_length")
+    export(palm.saved(), flags.out, flags.seq_len or trained or trained_length(flags.model) or 2048, _runs(flags.model))
     if unused := [scope for scope in palm.scope_ranks() if scope != palm.default_scope]:
         print(f"Left out the LoRA scopes {unused}, which the model does not use by default", file=sys.stderr)
     print(f"Exported to {flags.out}", file=sys.stderr)
+
+
+def _runs(source: str) -> list[dict[str, Any]]:
+    """The summaries of the run in `source` and of the runs that it went on from, earliest first."""
+    runs: list[dict[str, Any]] = []
+    while source and (path := Path(source).expanduser() / "summary.json").is_file():
+        if (summary := read_json(path)) in runs or not isinstance(summary.get("config"), dict):
+            break
+        runs.insert(0, summary)
+        start = summary["config"].get("start_from") or summary["config"].get("model")
+        source = start if isinstance(start, str) else ""  # in pretraining, "model" holds the shape
+    return runs

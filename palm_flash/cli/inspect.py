@@ -17,7 +17,8 @@ from palm_flash.data.records import Record, read_file
 from palm_flash.data.records.columns import ANSWERS
 from palm_flash.data.tables import field_name
 from palm_flash.data.terminal import printable
-from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer, load_tokenizer
+from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
+from palm_flash.generation.text import completion
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
@@ -59,21 +60,18 @@ class Reader:
     layout: int
 
     def text(self, ids: list[int], before: list[int] | None = None) -> str:
-        """With the end token spelled out. A token's text can depend on those `before` it."""
-        tokenizer, end = self.tokenizer, self.tokenizer.eos_token
-        name = tokenizer.backend.id_to_token(end) if isinstance(tokenizer, SubwordTokenizer) else "<|endoftext|>"
+        """With special tokens spelled out. A token's text can depend on those `before` it."""
+        tokenizer, names = self.tokenizer, self.tokenizer.special_tokens
         pieces, context = [], (before or [])[-8:]
-        for is_end, group in groupby(ids, lambda token: token == end):
+        for name, group in groupby(ids, names.get):
             run = list(group)
-            pieces.append(
-                name * len(run) if is_end else tokenizer.decode(context + run)[len(tokenizer.decode(context)) :]
-            )
+            pieces.append(name * len(run) if name else completion(tokenizer, context, run))
             context = (context + run)[-8:]
         return "".join(pieces)
 
     def line(self, record: Record, seq_len: int, cuts: bool) -> tuple[dict[str, Any], list[Example]]:
         """What to print of a record, and its examples as shown."""
-        tokenizer, layout, end = self.tokenizer, self.layout, self.tokenizer.eos_token
+        tokenizer, layout, ends = self.tokenizer, self.layout, self.tokenizer.stop_tokens
         whole, cut = (examples.demonstrations(record, tokenizer, n, layout) for n in (sys.maxsize, seq_len))
         sides, cut_sides = (examples.encode(record, tokenizer, n, False, layout) for n in (sys.maxsize, seq_len))
         learned, judged = (cut, cut_sides) if cuts else (whole, sides)
@@ -85,7 +83,7 @@ class Reader:
             ids = chat.encode(examples.shown(record), tokenizer, layout)[0]
         stretches = [
             self.text(
-                [token for token in e.responses[0][begin:stop] if token != end], e.prompt + e.responses[0][:begin]
+                [token for token in e.responses[0][begin:stop] if token not in ends], e.prompt + e.responses[0][:begin]
             )
             for e in learned
             for begin, stop in examples.stretches(e.marks[0])
@@ -95,10 +93,10 @@ class Reader:
         answers = {name: value for name, value in record.row.items() if field_name(name) in ANSWERS}
         return {
             "where": record.where,
-            "prompt": "" if prompt == [end] else self.text(prompt),
+            "prompt": "" if prompt == ends[:1] else self.text(prompt),
             "text": self.text(ids),
             "learned": stretches,
-            "rejected": rejected and self.text(rejected[: -1 if rejected[-1] == end else None], judged.prompt),
+            "rejected": rejected and self.text(rejected[: -1 if rejected[-1] in ends else None], judged.prompt),
             "rating": record.rating,
             "columns": record.columns | answers,
             "tokens": max(example.length for example in [sides, *whole]),

@@ -6,16 +6,19 @@ Turns are headed as in Bai et al. 2022, "Training a Helpful and Harmless Assista
     2   \\n\\nHuman: Hi<end>\\n\\nAssistant: Hello<end>\\n\\nHuman: Bye<end>\\n\\nAssistant: Bye<end>
 
 No text encodes to the end token, so in layout 2 a role's name inside a message cannot pass for a new turn.
+A public model may bring a chat template of its own. Its tokenizer carries that, and it takes the layout's place.
 """
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from palm_flash.data.template import render
 from palm_flash.data.tokenizer import SubwordTokenizer, Tokenizer
 
 LAYOUT = 2  # of new models
@@ -40,6 +43,7 @@ WEIGHT_KEYS = (
 
 # The layouts of the templates that format version 2 exported, by the start of their SHA-256.
 EARLIER_TEMPLATES = {"09036cb33715bb90": 1, "d9997ed2d7e8a8eb": 2}
+BOS = "{{- bos_token }}"  # starts our template, for a model that expects that token
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ def encode(
 
     `as_prompt` leaves the text open for the model to go on: after the assistant's head, or in its unfinished message.
     """
+    if isinstance(tokenizer, SubwordTokenizer) and "chat_template" in tokenizer.config and _has_roles(messages):
+        return _by_template(messages, tokenizer, as_prompt)
     ids: list[int] = []
     marks: list[bool] = []
     pending = ""  # text that is not learned is encoded in one piece, up to the next end token or learned text
@@ -100,6 +106,35 @@ def encode(
             marks.append(message.learned and not as_prompt)
             pending = ""
     add(pending + _opening(messages) * as_prompt, False)
+    return [*tokenizer.start, *ids], [False] * len(tokenizer.start) + marks
+
+
+def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: bool) -> tuple[list[int], list[bool]]:
+    """A reply is learned from where the prompt for it ends, up to and with its stop token."""
+
+    def text_of(count: int, is_open: bool) -> str:
+        turns: list[tuple[str, str]] = []
+        for message in messages[:count]:
+            role, before = turns.pop() if turns and message.role == "text" else (message.role, "")
+            turns.append((role, before + message.content))
+        turns = [(role, tokenizer.escaped(content)) for role, content in turns]
+        begun = turns.pop()[1] if is_open and turns and turns[-1][0] == "assistant" else ""
+        return render(tokenizer.config, turns, is_open) + begun
+
+    text = text_of(len(messages), as_prompt)
+    (ids, spans), stops = tokenizer.encode_spelled(text), tokenizer.stop_tokens
+    marks = [False] * len(ids)
+    for turn, message in enumerate(messages):
+        if message.learned and not as_prompt:
+            # Many templates fail on no messages at all, so a reply that opens the chat is found by its text.
+            prompt = (
+                text_of(turn, True) if turn else text.partition(tokenizer.escaped(message.content).strip() or " ")[0]
+            )
+            begin, end = len(os.path.commonprefix([prompt, text])), len(text_of(turn + 1, False))
+            for place in (i for i, span in enumerate(spans) if span[1] > begin and span[0] < end):
+                marks[place] = True
+                if ids[place] in stops:
+                    break
     return ids, marks
 
 
@@ -162,10 +197,19 @@ def template(layout: int = LAYOUT) -> str:
     return "\n".join(lines)
 
 
+def template_of(tokenizer: Tokenizer, layout: int) -> str:
+    """The chat template to export."""
+    return tokenizer.config.get("chat_template") or BOS * bool(tokenizer.start) + template(layout)
+
+
 def layout_of_template(text: str | None) -> int | None:
     """The layout of a chat template that palm-flash exported. None for any other."""
     earlier = EARLIER_TEMPLATES.get(hashlib.sha256(str(text).encode()).hexdigest()[:16])
-    return next((layout for layout in (1, 2) if template(layout) == text), earlier)
+    return next((layout for layout in (1, 2) if template(layout) == str(text).removeprefix(BOS)), earlier)
+
+
+def _has_roles(messages: Messages) -> bool:
+    return any(message.role != "text" for message in messages)
 
 
 def _opening(messages: Messages) -> str:

@@ -116,6 +116,8 @@ def _as_context(messages: chat.Messages) -> list[chat.Message]:
 
 def _example(record: Record, sides: list[tuple[list[int], list[bool]]], start: list[int]) -> Example:
     """The prompt is what the sides share before anything is learned."""
+    ends = [stretches(marks)[-1][1] for _, marks in sides]  # a chat template may put a newline after the last reply
+    sides = [(ids[:end], marks[:end]) for (ids, marks), end in zip(sides, ends)]
     cut = min(marks.index(True) for _, marks in sides)
     if len(sides) > 1 and sides[0][0][:cut] != sides[1][0][:cut]:
         cut = shared_length(sides[0][0], sides[1][0])

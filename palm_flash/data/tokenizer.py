@@ -5,20 +5,32 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from palm_flash.extras import require
 
 FILE_NAME = "tokenizer.json"
 # A tokenizer.json does not say which token ends a text, so the first of these that it holds is taken.
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS>", "[EOS]", "[SEP]")
+JOINT = "\ufdd0\ufdd1\ufdd2"  # noncharacters. Inside a special token's spelling, they keep it from being found
 
 
 class Tokenizer(ABC):
     vocab_size: int
     eos_token: int
+    special_tokens: Mapping[int, str] = {}  # how each is spelled, by its id
     fingerprint: str  # equal for tokenizers of equal content
+    # A public model says how its tokenizer is used: "chat_template", "eos_token", "bos_token", "stop_tokens" and so on.
+    config: Mapping[str, Any] = {}
+    start: Sequence[int] = ()  # the BOS token, for a model that expects one before every text
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Any of these ends a reply."""
+        return list(dict.fromkeys([self.eos_token, *self.config.get("stop_tokens", ())]))
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -61,6 +73,7 @@ class ByteTokenizer(Tokenizer):
 
     vocab_size = 256
     eos_token = 255
+    special_tokens: Mapping[int, str] = {255: END_TOKENS[0]}
     fingerprint = "bytes"
 
     def encode(self, text: str) -> list[int]:
@@ -83,28 +96,35 @@ class ByteTokenizer(Tokenizer):
 class SubwordTokenizer(Tokenizer):
     """A `tokenizer.json` file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config: Mapping[str, Any] | None = None) -> None:
         tokenizers = require("tokenizers", f"Reading {path}")
         try:
             self._json = _prepared(path.read_bytes())
             self.backend = tokenizers.Tokenizer.from_str(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a whole one") from error
-        vocabulary = self.backend.get_vocab()
-        end = next((name for name in END_TOKENS if name in vocabulary), None)
+        self.config, vocabulary = config or {}, self.backend.get_vocab()
+        end = next(
+            (name for name in (self.config.get("eos_token", END_TOKENS[0]), *END_TOKENS) if name in vocabulary), None
+        )
         if end is None:
             raise ValueError(f"{path} has no end token; add one of {' '.join(END_TOKENS)} to its added_tokens")
         self.backend.add_special_tokens([end])
         self.backend.encode_special_tokens = True  # that is, encode them as the ordinary text they are
         self.vocab_size = max(vocabulary.values()) + 1
         self.eos_token = vocabulary[end]
-        self.fingerprint = hashlib.sha256(self._json.encode()).hexdigest()
-        self._special = {i for i, token in self.backend.get_added_tokens_decoder().items() if token.special}
+        content = self._json + (json.dumps(config, sort_keys=True) if config else "")
+        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
+        if config:
+            probe = self.backend.encode("a")
+            self.start = probe.ids[: probe.special_tokens_mask.index(0)]
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens = {i: token.content for i, token in added.items() if token.special}
         self._lone_bytes = {i for name, i in vocabulary.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", name)}
         # A byte-level decoder takes each letter for a byte, also in an added token, which is stored as plain text.
         self._respelled: dict[int, str] = {}
         as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-        for i, token in self.backend.get_added_tokens_decoder().items():
+        for i, token in added.items():
             text, decoder = token.content, self.backend.decoder
             is_new = decoder and not text.isascii() and self.backend.model.token_to_id(text) is None
             if is_new and decoder.decode([text]) != text == decoder.decode([spelled := as_bytes(text)[0][0]]):
@@ -116,6 +136,27 @@ class SubwordTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         """`encode` for each text, on all cores."""
         return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def escaped(self, text: str) -> str:
+        """`text` in a form in which `encode_spelled` finds no special token, and which it encodes as `encode` does."""
+        return self._spelling[1].sub(rf"\g<0>{JOINT}", text)
+
+    def encode_spelled(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of a text that spells its special tokens, as a chat template writes it, and each token's span."""
+        encoding = self._spelling[0].encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    @cached_property
+    def _spelling(self) -> tuple[Any, re.Pattern]:
+        """A backend that finds special tokens and then deletes each JOINT, and a pattern for their first letters."""
+        definition = json.loads(self.backend.to_str()) | {"post_processor": None}
+        special = [token for token in definition["added_tokens"] if token["special"]]
+        for token in special:
+            token["normalized"] = False
+        steps = [{"type": "Replace", "pattern": {"String": JOINT}, "content": ""}, definition["normalizer"]]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        names = "|".join(re.escape(token["content"]) for token in special)
+        return self.backend.from_str(json.dumps(definition)), re.compile(f"(?={names}).", re.DOTALL)
 
     def decode(self, ids: Iterable[int]) -> str:
         if self._respelled:
@@ -161,7 +202,7 @@ class SubwordTokenizer(Tokenizer):
         return self.decode(context + ids)[len(self.decode(context)) :]
 
     def _text_tokens(self, ids: Iterable[int]) -> Iterator[int]:
-        return (token for token in map(int, ids) if 0 <= token < self.vocab_size and token not in self._special)
+        return (i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in self.special_tokens)
 
 
 def _prepared(file: bytes) -> str:

@@ -33,7 +33,7 @@ class Conversation:
         self.seq_len = seq_len or palm.metadata.get("trained_length") or DEFAULT_LENGTH
         self.options: dict[str, Any] = {
             "generator": generator,
-            "eos_token": palm.tokenizer.eos_token,
+            "eos_token": palm.tokenizer.stop_tokens,
             **vars(sampling or Sampling()),
         }
         # In the first layout only a chat's last reply has an end token. The others end at the user's next turn.
@@ -71,7 +71,8 @@ class Conversation:
     def _reply_tokens(self) -> Generator[int, None, None]:
         """A reply that fills `seq_len` pushes out the oldest exchange, and goes on."""
         reply: list[int] = []
-        while self.tokenizer.eos_token not in reply[-1:]:
+        stops = set(self.tokenizer.stop_tokens)
+        while stops.isdisjoint(reply[-1:]):
             prompt = self._prompt(len(reply))
             room = self.seq_len - len(prompt)
             if len(self.turns) == 2:  # nothing is left to drop
@@ -85,7 +86,7 @@ class Conversation:
                         yield token
             if len(self.turns) == 2 or len(reply) == self.max_new_tokens:
                 break
-        self.ended = self.tokenizer.eos_token in reply[-1:]
+        self.ended = not stops.isdisjoint(reply[-1:])
 
     def _tokens(self, prompt: list[int], count: int) -> Generator[int, None, None]:
         kept = self._reuse(prompt, len(prompt) + count)

@@ -39,7 +39,7 @@ def complete(
         raise ValueError("text prompts need a tokenizer; set palm.tokenizer")
     if best_of is not None and (reward is None or best_of < num_samples):
         raise ValueError(f"best_of needs a reward to choose by (--reward), and must be at least {num_samples}")
-    ends = [tokenizer.eos_token] if eos_token is None else [eos_token] if isinstance(eos_token, int) else eos_token
+    ends = tokenizer.stop_tokens if eos_token is None else [eos_token] if isinstance(eos_token, int) else eos_token
     scoring: dict[str, Any] = {"weights": reward_weights, "columns": columns_of(records), "messages": reward_messages}
     scoring["model_class"] = palm.architecture()
     scorer = reward if reward is None or isinstance(reward, Scorer) else Scorer(reward, palm, **scoring)

@@ -11,6 +11,7 @@ from palm_flash.data import v1
 from palm_flash.data.examples import Example, demonstrations, shown
 from palm_flash.data.records import Record, RecordFile
 from palm_flash.data.records.columns import ANSWERS, field_name, flag
+from palm_flash.generation.loop import up_to_end
 from palm_flash.palm import PaLM
 from palm_flash.runtime.modules import GradientMask
 from palm_flash.tasks.shared.dataset import Dataset, load_dataset
@@ -68,8 +69,7 @@ class SFT(Supervised):
         generator = torch.Generator().manual_seed(self.train.seed)
         # It runs on past the end token, so that every process makes the same number of passes.
         new = self.model.generate(prompt=torch.tensor(prompt), max_new_tokens=count, generator=generator)
-        ids = [*new.tolist(), tokenizer.eos_token]
-        return tokenizer.decode(prompt + ids[: ids.index(tokenizer.eos_token)])
+        return tokenizer.decode(prompt + new[up_to_end(new[None], tokenizer.stop_tokens)[0]].tolist())
 
 
 def sft(config: SFTConfig) -> dict[str, Any]:

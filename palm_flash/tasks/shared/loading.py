@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from palm_flash.checkpoint.atomic import current
-from palm_flash.checkpoint.export import export_header, is_export
 from palm_flash.checkpoint.folder import model_folder, read_model_header
+from palm_flash.checkpoint.foreign import foreign_header, is_foreign
 from palm_flash.checkpoint.hub import locate
 from palm_flash.checkpoint.pretrained import Model, Pretrained
 from palm_flash.checkpoint.state_dict import DIVERGED, check_finite
@@ -72,11 +72,11 @@ def saved_class(source: str | Path) -> str | None:
 
 
 def saved_header(source: str | Path) -> dict[str, Any]:
-    """The kind, config and metadata of a model folder, run folder or export. A file has none."""
+    """The kind, config and metadata of a model folder, run folder or folder of `transformers`. A file has none."""
     path = locate(source)
     if not path.is_dir():
         return {}
-    return export_header(path) if is_export(path) else read_model_header(current(model_folder(path) / "config.json"))
+    return foreign_header(path) if is_foreign(path) else read_model_header(current(model_folder(path) / "config.json"))
 
 
 def _check_sound(model: nn.Module, palm: PaLM, source: str | Path) -> None:

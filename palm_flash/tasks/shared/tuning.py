@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from palm_flash.checkpoint.building import flat
 from palm_flash.checkpoint.pretrained import Model, Pretrained
 from palm_flash.data import chat, v1
 from palm_flash.data.records.columns import parse_columns
@@ -22,9 +23,12 @@ from palm_flash.runs.folder import stored_settings, trained_length
 from palm_flash.tasks.shared.loading import load_for_text
 from palm_flash.tasks.shared.quantization import Method
 from palm_flash.training.config import TrainConfig, began_as
+from palm_flash.training.precision import pick_device
 from palm_flash.training.task import weights_device
 
 LORA_LR_FACTOR = 10  # few weights learn, and half of them start from zero
+PUBLIC_WIDTH = 192  # public weights are tuned at the default rate times this over their width
+PUBLIC_CPU_LENGTH = 256  # on a CPU, their default seq_len
 
 
 class _LoRARate(float):
@@ -47,7 +51,8 @@ class TuneConfig:
     model_class: str | None = None
     """MODULE:CLASS, your own subclass of PaLM."""
     seq_len: int | None = None
-    """Most tokens that are kept of a record. Unset: the length that the model was trained at, else 1024."""
+    """Most tokens that are kept of a record. Unset: the length that the model was trained at, else 1024. For public
+    weights on a CPU it is at most 256."""
     lora: bool = False
     """Freeze the model and train LoRA adapters, at ten times the default lr."""
     lora_r: int = 8
@@ -64,10 +69,15 @@ class TuneConfig:
             raise ValueError(f"chat_layout must be 2, 1 or 0, not {self.chat_layout!r}")
         if self.quantize and not self.lora:
             raise ValueError("quantized weights cannot learn; add --lora, or leave out --quantize")
-        default = type(self).train.lr
-        if self.train.lr is default or isinstance(self.train.lr, _LoRARate):  # and not a rate that only equals it
+        if self.has_default_rate:
+            default = type(self).train.lr
             rate = _LoRARate(default * LORA_LR_FACTOR) if self.lora else default
             object.__setattr__(self, "train", replace(self.train, lr=rate))
+
+    @property
+    def has_default_rate(self) -> bool:
+        """False also for a chosen rate that equals the default."""
+        return self.train.lr is type(self).train.lr or isinstance(self.train.lr, _LoRARate)
 
 
 Config = TypeVar("Config", bound=TuneConfig)
@@ -87,15 +97,29 @@ def open_as(kind: type[Model], config: Config) -> tuple[Model, Config]:
 
 
 def settled(model: Pretrained, config: Config) -> Config:
-    """The config with `seq_len` and `chat_layout` set. The model notes that layout in its metadata."""
+    """The config with `seq_len` and `chat_layout` set, and a default rate that suits the model, which notes the layout."""
     layout = chat.layout_of(model.metadata) if config.chat_layout is None else config.chat_layout
     layout = v1.LAYOUT if began_as(config.train) == 1 else layout
+    if layout != chat.LAYOUT and model.tokenizer and "chat_template" in model.tokenizer.config:
+        raise ValueError("the model has a chat template of its own; leave out --chat-layout")
     if layout == v1.LAYOUT:
         model.metadata = {name: value for name, value in model.metadata.items() if name != "chat"}
     else:
         length = config.model and trained_length(config.model)  # version 1 has it in the run alone
         model.metadata = {**({"trained_length": length} if length else {}), **model.metadata, "chat": layout}
-    return replace(config, seq_len=config.seq_len or default_length(config.model, model), chat_layout=layout)
+    length = default_length(config.model, model)
+    if "base" in model.metadata:
+        if config.has_default_rate:
+            rate = public_rate(config.train.lr, flat(model.settings())["dim"])
+            config = replace(config, train=replace(config.train, lr=rate))
+        if pick_device(config.train.device).type == "cpu":
+            length = min(length, PUBLIC_CPU_LENGTH)
+    return replace(config, seq_len=config.seq_len or length, chat_layout=layout)
+
+
+def public_rate(default: float, dim: int) -> float:
+    """Adam moves every weight by about the rate, so a step changes a layer's output in proportion to its width."""
+    return float(f"{default * min(PUBLIC_WIDTH / dim, 1):.2g}")
 
 
 def default_length(source: str, model: Pretrained) -> int:
