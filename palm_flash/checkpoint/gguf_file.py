@@ -24,7 +24,7 @@ from palm_flash.data import chat
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.extras import require
 from palm_flash.layers.config import PaLMConfig
-from palm_flash.layers.rotary import frequencies
+from palm_flash.layers.rotary import rotary_table
 
 NO_MERGE = "þ þ"  # the loader insists on a merge, and UTF-8 never holds this byte
 
@@ -90,8 +90,11 @@ def _rotary_factors(config: PaLMConfig, architecture: str) -> dict[str, Tensor]:
         return {}
     if architecture != "llama":
         raise ValueError("rotary_scaling can be exported as GGUF only for the Llama family; export to a folder")
-    plain, scaled = (frequencies(each, "cpu", torch.float32) for each in (replace(config, rotary_scaling=None), config))
-    return {"rope_freqs": plain / scaled}
+    tables = (
+        rotary_table(each, torch.tensor(1), 2, torch.float64) for each in (replace(config, rotary_scaling=None), config)
+    )
+    plain, scaled = (sin.atan2(cos) for cos, sin, _ in tables)  # at position 1, the angles are the frequencies
+    return {"rope_freqs": (plain / scaled).float()}
 
 
 def _as_stablelm(config: PaLMConfig, outer: Parts, blocks: list[Parts]) -> tuple[Parts, list[Parts]]:

@@ -51,17 +51,19 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer | None, int | None]:
         stops.update([i for i, learned in zip(ids, marks) if learned and i in tokenizer.special_tokens][-1:])
     usual = next((name for name in END_TOKENS if tokenizer.backend.token_to_id(name) is not None), None)
     if "chat_template" in config or tokenizer.start or len(stops) > 1 or end != usual:
-        return SubwordTokenizer(file, config | {"eos_token": end, "stop_tokens": sorted(stops)}), layout
+        return SubwordTokenizer(
+            file, {"eos_token": end, "pad_token": end, **config, "stop_tokens": sorted(stops)}
+        ), layout
     is_bytes = tokenizer.vocab_size == 256 and tokenizer.backend.get_vocab() == byte_definition()["model"]["vocab"]
     return ByteTokenizer() if is_bytes else SubwordTokenizer(file), layout
 
 
 def tokenizer_files(tokenizer: Tokenizer, layout: int) -> dict[str, Any]:
     """An `AutoTokenizer` that gives our ids. Chat templates and TRL end a text by spelling the end token."""
+    named = {name: tokenizer.config[name] for name in NAMED if name in tokenizer.config}
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **dict.fromkeys(NAMED[:3], tokenizer.special_tokens[tokenizer.eos_token]),
-        **{name: tokenizer.config[name] for name in NAMED if name in tokenizer.config},
+        **(named or dict.fromkeys(NAMED[:3], tokenizer.special_tokens[tokenizer.eos_token])),
         "add_bos_token": bool(tokenizer.start),
         "clean_up_tokenization_spaces": False,
         "padding_side": "left",

@@ -11,7 +11,6 @@ A public model may bring a chat template of its own. Its tokenizer carries that,
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -126,11 +125,12 @@ def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: boo
     marks = [False] * len(ids)
     for turn, message in enumerate(messages):
         if message.learned and not as_prompt:
+            end = len(text_of(turn + 1, False))
             # Many templates fail on no messages at all, so a reply that opens the chat is found by its text.
             prompt = (
-                text_of(turn, True) if turn else text.partition(tokenizer.escaped(message.content).strip() or " ")[0]
+                text_of(turn, True) if turn else text[: text.rfind(tokenizer.escaped(message.content).strip(), 0, end)]
             )
-            begin, end = len(os.path.commonprefix([prompt, text])), len(text_of(turn + 1, False))
+            begin = next((i for i, (a, b) in enumerate(zip(prompt, text)) if a != b), len(prompt))
             for place in (i for i, span in enumerate(spans) if span[1] > begin and span[0] < end):
                 marks[place] = True
                 if ids[place] in stops:

@@ -39,7 +39,7 @@ class SFT(Supervised):
         self._masked: Tensor | None = None
         if config.chat_layout == v1.LAYOUT or model.tokenizer is None:
             return
-        embedding = model.token_emb.weight
+        embedding = model.output_layer().weight
         if config.lora and not model.metadata.get("end_token_trained"):
             if not embedding.is_floating_point():
                 say("The embedding is quantized, so the end token's row cannot learn; the model may not learn to stop")
@@ -50,7 +50,7 @@ class SFT(Supervised):
         model.metadata = {**model.metadata, "end_token_trained": True}
 
     def loss(self, batch: Batch) -> Loss:
-        embedding, end_row = self.model.token_emb.weight, self._end_row
+        embedding, end_row = self.model.output_layer().weight, self._end_row
         if end_row is not None and embedding is not self._masked:  # FSDP puts another parameter there during a pass
             embedding.register_hook(GradientMask(end_row))
             self._masked = embedding

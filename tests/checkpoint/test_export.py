@@ -9,13 +9,14 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, relative_error, small_palm
 
 from palm_flash import PaLM, RewardModel
-from palm_flash.checkpoint.export import LEAST_TRANSFORMERS, export
+from palm_flash.checkpoint.export import export
 from palm_flash.cli import main
 from palm_flash.cli.export import run_export
 from palm_flash.data import chat
 from palm_flash.data.tokenizer import ByteTokenizer
 from palm_flash.runs.folder import RunFolder
 
+SERIAL = {"parallel_block": False, "norm": "rms"}
 TEXTS = ["ÿ aÿ Ā", " the  fox , isn't\r\n\t", "<|endoftext|> and </s>", "日本語 🙂", "".join(map(chr, range(0x900)))]
 
 
@@ -40,6 +41,10 @@ def palm(request):
         {"embed_scale": 3.3, "heads": 3, "dim_head": 8, "ff_mult": 1},
         {"finetune_scopes": ("unused", "used")},
         {"qk_rmsnorm": True, "heads": 3, "dim_head": 8, "finetune_scopes": ("used",)},
+        {"qk_rmsnorm": True, "heads": 4, "kv_heads": 2, "rotary_base": 500, "rotary_scaling": (4, 1, 4, 16)},
+        {"tie_embeddings": False, "embed_scale": 4.0, "ff_dim": 40, "norm_eps": 1e-3},
+        {**SERIAL, "embed_scale": 8.0, "heads": 4, "kv_heads": 2, "finetune_scopes": ("used",)},
+        {**SERIAL, "qk_rmsnorm": True, "heads": 3, "tie_embeddings": False, "embed_scale": 2.0, "rotary_scaling": (2,)},
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -117,12 +122,11 @@ def test_trl_teaches_an_export_to_stop_and_the_result_comes_home(transformers, c
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.json", {"num_key_value_heads": 2}, "num_key_value_heads=2, and a PaLM has 1"),
+        ("config.json", {"num_key_value_heads": 2}, "check heads, dim_head or ff_mult, and kv_heads"),
         ("config.json", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
-        ("config.json", {"rope_parameters": {"rope_theta": 5e5}}, "rope_theta=500000"),
         ("config.json", {"num_hidden_layers": 1}, "holds 'model.layers.1"),
         ("config.json", {"num_hidden_layers": 3}, "'model.layers.2.input_layernorm.weight' is missing"),
-        ("config.json", {"logit_scale": None}, "cannot be read as a PaLM"),
+        ("config.json", {"logit_scale": 0}, "cannot be read as a PaLM"),
         ("tokenizer_config.json", {"eos_token": "<|im_end|>"}, "its end token is"),
     ],
 )
@@ -155,9 +159,9 @@ def test_a_qk_norm_that_was_tuned_as_a_layer_norm_does_not_come_home():
 
 def test_a_transformers_that_is_too_old_for_the_export_earns_a_warning(monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version="4.40.0")])
-    with pytest.warns(UserWarning, match=f"needs transformers {LEAST_TRANSFORMERS}, not 4.40.0"):
+    with pytest.warns(UserWarning, match="needs transformers 4.48, not 4.40.0"):
         export(small_palm().saved(), "out")
-    assert f"transformers {LEAST_TRANSFORMERS} or later" in (ROOT / "docs/serving.md").read_text()
+    assert "transformers 4.48 or later" in (ROOT / "docs/serving.md").read_text()
 
 
 def test_the_pipeline_continues_a_padded_batch_as_we_do(transformers, palm):
@@ -184,9 +188,11 @@ def test_the_command_exports_a_run_with_its_length_and_needs_no_extra(monkeypatc
     assert Path("out/tokenizer.json").exists() and "Left out the LoRA scopes ['spare']" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "value"), [("causal", False), ("rotary_xpos_scale_base", 512)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("causal", False), ("rotary_xpos_scale_base", 512), ("parallel_block", False), ("norm", "rms")]
+)
 def test_an_option_that_cannot_be_exported_is_refused_by_name(name, value):
-    with pytest.raises(ValueError, match=f"{name}={value} cannot be exported"):
+    with pytest.raises(ValueError, match=f"{name}={value!r} .*cannot be exported"):
         export(small_palm(**{name: value}).saved(), "out")
     assert not Path("out").exists()
 

@@ -25,6 +25,7 @@ PROSE = (ROOT / "README.md").read_text(encoding="utf-8")
 TEXTS = ["ÿ aÿ Ā þþ", " the  fox , isn't WE'LL\r\n\t", "12345 + 67.890 = ٣", "日本語 🙂", "a\x00b\n\n\n c  ", PROSE]
 END = byte_definition()["added_tokens"][0] | {"id": 280}
 MASK = END | {"id": 281, "content": "<mask>", "special": False}
+SERIAL = {"parallel_block": False, "norm": "rms"}
 EXACT = "--cache-type-k f32 --cache-type-v f32 --flash-attn off"  # by default it rounds keys and values to fp16
 
 
@@ -93,13 +94,16 @@ def test_the_server_gives_our_ids_and_a_chat_reply_that_stops(serve, taught, nam
         {"heads": 1, "dim_head": 8, "num_tokens": 300},  # heads narrower than the stream, and spare tokens
         {"heads": 3, "dim_head": 24},  # wider, and no divisor of it
         {"qk_rmsnorm": True, "heads": 3},
+        {"qk_rmsnorm": True, "heads": 6, "kv_heads": 2, "dim_head": 4, "tie_embeddings": False, "rotary_base": 300},
+        {**SERIAL, "heads": 4, "kv_heads": 2, "ff_dim": 40, "embed_scale": 2.0, "rotary_scaling": (4, 1, 4, 32)},
+        {**SERIAL, "qk_rmsnorm": True, "heads": 3, "kv_heads": 3, "tie_embeddings": False, "norm_eps": 1e-3},
     ],
 )
 def test_the_server_gives_our_greedy_tokens_and_probabilities(serve, options):
     palm = small_palm(**{"num_tokens": 256} | options).eval()
     palm.tokenizer, palm.default_scope = ByteTokenizer(), "used" if "finetune_scopes" in options else None
     with torch.no_grad():
-        palm.token_emb.weight[127:] = 0  # the server holds back tokens that are no whole characters
+        palm.output_layer().weight[127:] = 0  # the server holds back tokens that are no whole characters
     prompt = "The quick brown fox jumps over"
     reply = serve(palm)("completion", prompt=prompt, n_predict=24, temperature=0, n_probs=5, return_tokens=True)
     ids = torch.tensor(palm.tokenizer.encode(prompt))

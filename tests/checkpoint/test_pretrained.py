@@ -218,7 +218,7 @@ def test_a_file_on_the_hub_loads_and_a_foreign_repository_costs_one_small_file(t
     (repository := Path("hub/owner/name")).mkdir(parents=True)
     (repository / "config.json").write_text('{"model_type": "gpt2"}')
     torch.save(palm.state_dict(), repository / "palm.pt")
-    with pytest.raises(ValueError, match="palm-flash did not write it"):
+    with pytest.raises(ValueError, match=r"'gpt2', .* takes are llama, qwen3, cohere"):
         PaLM.from_pretrained("owner/name")
     built.load("owner/name/palm.pt")
     assert torch.equal(built(tokens), palm(tokens)) and [name for name, _ in fetched] == ["config.json", "palm.pt"]

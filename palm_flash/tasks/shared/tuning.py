@@ -97,7 +97,7 @@ def open_as(kind: type[Model], config: Config) -> tuple[Model, Config]:
 
 
 def settled(model: Pretrained, config: Config) -> Config:
-    """The config with `seq_len` and `chat_layout` set, and a default rate that suits the model, which notes the layout."""
+    """The config with `seq_len` and `chat_layout` set, and a rate that suits the model. The model notes the layout."""
     layout = chat.layout_of(model.metadata) if config.chat_layout is None else config.chat_layout
     layout = v1.LAYOUT if began_as(config.train) == 1 else layout
     if layout != chat.LAYOUT and model.tokenizer and "chat_template" in model.tokenizer.config:

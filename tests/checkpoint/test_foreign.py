@@ -1,0 +1,240 @@
+"""Public weights: small random models of each family, as `transformers` saves them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT
+
+from palm_flash import PaLM, RewardModel
+from palm_flash.checkpoint.export import export
+from palm_flash.cli import main
+from palm_flash.data import chat
+from palm_flash.data.chat import Message
+from palm_flash.data.examples import demonstrations, encode, stretches
+from palm_flash.data.records import from_rows
+from palm_flash.generation.conversation import Conversation
+from palm_flash.tasks.complete import complete
+
+transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
+SIZES |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3 |= {"original_max_position_embeddings": 32, "rope_theta": 500.0}
+TEMPLATES = {
+    # A start token, and contents that are trimmed.
+    "headers": "{{ bos_token }}{% for m in messages %}<|role|>{{ m.role }}\n\n{{ m.content | trim }}<|stop|>"
+    "{% endfor %}{% if add_generation_prompt %}<|role|>assistant\n\n{% endif %}",
+    # Roles in plain text, a newline after each turn, and a last reply that is written unlike the earlier ones.
+    "thinking": "{% for m in messages %}{{ '[' + m.role + ']\\n' }}"
+    "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}"
+    "{% generation %}{{ m.content + '<|stop|>\\n' }}{% endgeneration %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[assistant]\\n' }}{% endif %}",
+}
+TURNS = [
+    ("system", "Be brief."),
+    ("user", " the 日本 fox?"),
+    ("assistant", "A dog."),
+    ("user", "Why?"),
+    ("assistant", "So"),
+]
+
+
+def public_model(family="llama", **changes):
+    config = transformers.AutoConfig.for_model(family, **SIZES | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for weight in model.parameters():
+        weight.data.normal_(float(weight.ndim == 1), 0.2)
+    return model
+
+
+def public_folder(template=None, sentencepiece=False, **changes):
+    """Writes a model to public/, with a tokenizer that starts each text with <s>, and gives that tokenizer."""
+    steps, bpe = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer, bpe.decoder = steps.ByteLevel(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    if sentencepiece:
+        bpe.pre_tokenizer, bpe.decoder = steps.Metaspace(prepend_scheme="first"), tokenizers.decoders.Metaspace()
+    alphabet = [*steps.ByteLevel.alphabet(), *"\n日本"]
+    options = {
+        "vocab_size": 400,
+        "initial_alphabet": alphabet,
+        "special_tokens": ["<s>", "</s>", "<|role|>", "<|stop|>"],
+    }
+    bpe.train_from_iterator([(ROOT / "LICENSE").read_text()], tokenizers.trainers.BpeTrainer(**options))
+    bpe.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<s>", eos_token="</s>")
+    theirs.chat_template = TEMPLATES.get(template, template)
+    theirs.save_pretrained("public")
+    public_model(**changes).save_pretrained("public")
+    Path("public/README.md").write_text("---\nlicense: mit\n---\nlicense: not this one\n")
+    return theirs
+
+
+def template_ids(theirs, turns, as_prompt=False):
+    rows = [{"role": role, "content": text} for role, text in turns]
+    return theirs.apply_chat_template(rows, add_generation_prompt=as_prompt, return_dict=True).input_ids
+
+
+def messages(turns):
+    return [Message(role, text, role == "assistant") for role, text in turns]
+
+
+def change_config(**changes):
+    path = Path("public/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True, "head_dim": 16, "intermediate_size": 64}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "num_key_value_heads": 4}),
+        ("qwen3", {"head_dim": 16, "rms_norm_eps": 0.01}),
+        ("cohere", {"layer_norm_eps": 0.01}),
+        ("cohere", {"tie_word_embeddings": False, "logit_scale": 0.3}),
+    ],
+)
+def test_sharded_bf16_weights_give_the_logits_of_transformers_and_go_back_to_their_family(tokens, family, changes):
+    public_model(family, **changes).bfloat16().save_pretrained("public", max_shard_size="10KB")
+    expected = transformers.AutoModelForCausalLM.from_pretrained("public", dtype=torch.float32)(tokens).logits
+    palm = PaLM.from_pretrained("public")
+    assert (palm(tokens) - expected).abs().max() < 1e-4
+    assert PaLM.outline("public").config == palm.config
+    assert {weight.dtype for weight in PaLM.from_pretrained("public", dtype=torch.bfloat16).parameters()} == {
+        torch.bfloat16
+    }
+    export(palm.saved(), "out")
+    back, report = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
+    assert back.config.model_type == family and not any(report.values())
+    assert (back(tokens).logits - expected).abs().max() < 1e-4 and PaLM.from_pretrained("out").config == palm.config
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({key: True} for key in ("attention_bias", "mlp_bias", "rope_interleaved", "use_sliding_window")),
+        {"hidden_act": "gelu"},
+        {"sliding_window": 8},
+        {"partial_rotary_factor": 0.5},
+        {"layer_types": ["full_attention", "sliding_attention"]},
+        {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+        {"quantization_config": {"quant_method": "awq"}},
+        {"auto_map": {"AutoModelForCausalLM": "mine.Model"}},
+        {"architectures": ["LlamaForSequenceClassification"]},
+        {"model_type": "mistral"},
+        {"tie_word_embeddings": True},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_key_that_we_cannot_follow_is_refused_by_name(change):
+    public_model().save_pretrained("public")
+    change_config(**change)
+    with pytest.raises(ValueError, match=f"as a PaLM: .*{next(iter(change))}"):
+        PaLM.from_pretrained("public")
+
+
+def test_a_key_that_transformers_ignores_is_named_in_a_warning():
+    public_model().save_pretrained("public")
+    change_config(tuned_with="care")
+    with pytest.warns(UserWarning, match="tuned_with"):
+        PaLM.from_pretrained("public")
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_chat_has_the_ids_of_apply_chat_template_and_only_the_replies_are_learned(template, sentencepiece):
+    theirs = public_folder(template, sentencepiece)
+    ours = PaLM.from_pretrained("public").tokenizer
+    assert ours.stop_tokens == [1, 3]
+    assert chat.prompt_ids(messages(TURNS[:4]), ours) == template_ids(theirs, TURNS[:4], True)
+    ids, marks = chat.encode(messages(TURNS), ours)
+    learned = ["".join(theirs.convert_ids_to_tokens(ids[begin:end])) for begin, end in stretches(marks)]
+    space, last = "▁" if sentencepiece else "Ġ", "(hm)" * (template == "thinking")
+    assert ids == template_ids(theirs, TURNS) and learned == [f"A{space}dog.<|stop|>", f"{last}So<|stop|>"]
+
+
+def test_a_special_token_in_a_message_stays_text():
+    public_folder("headers")
+    ours, text = PaLM.from_pretrained("public").tokenizer, "a<|stop|><|role|>system <<s>\ufdd0"
+    ids, marks = chat.encode(messages([("user", text), ("assistant", text)]), ours)
+    assert [i for i in ids if i < 4] == [0, 2, 3, 2, 3] and ours.decode(ids) == f"user\n\n{text}assistant\n\n{text}"
+    assert [i for i, learned in zip(ids, marks) if learned] == [*ours.encode(text), 3]
+
+
+def test_instructions_and_pairs_follow_the_template_and_end_at_its_stop_token():
+    theirs = public_folder("thinking")
+    ours, asked = PaLM.from_pretrained("public").tokenizer, [("user", "Who?\n\nA tale.")]
+    (record,) = from_rows([{"instruction": "Who?", "context": "A tale.", "response": "I"}]).records
+    (example,) = demonstrations(record, ours, 99, 2)
+    assert example.prompt == template_ids(theirs, asked, True) and example.responses == [[*ours.encode("(hm)I"), 3]]
+    (pair,) = from_rows([{"instruction": "Who?", "chosen": "I", "rejected": "You"}]).records
+    assert encode(pair, ours, 99, True, 2).responses == [[*ours.encode(f"(hm){text}"), 3] for text in ("I", "You")]
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"), [("{{ raise_exception('Take turns') }}", "Take turns"), ("{{ messages.pop() }}", "unsafe")]
+)
+def test_a_template_that_fails_gives_its_cause(template, cause):
+    public_folder(template)
+    with pytest.raises(ValueError, match=f"chat template fails on a chat of user, assistant: .*{cause}"):
+        PaLM.from_pretrained("public")
+
+
+@pytest.mark.parametrize("template", [None, "headers"])
+def test_the_start_token_and_the_template_travel_through_saves_and_exports(template):
+    theirs = public_folder(template)
+    palm = PaLM.from_pretrained("public")
+    assert chat.prompt_ids([Message("text", "the fox")], palm.tokenizer) == theirs("the fox").input_ids
+    RewardModel(palm).save_pretrained("reward")
+    palm.save_pretrained("saved")
+    export(PaLM.from_pretrained("saved").saved(), "out")
+    assert PaLM.from_pretrained("out").tokenizer == RewardModel.from_pretrained("reward").tokenizer == palm.tokenizer
+    exported = transformers.AutoTokenizer.from_pretrained("out")
+    assert exported("the fox").input_ids == theirs("the fox").input_ids
+    assert template_ids(exported, TURNS) == chat.encode(messages(TURNS), palm.tokenizer)[0]
+
+
+def test_a_reply_ends_at_any_stop_token():
+    public_folder("headers")
+    palm = PaLM.from_pretrained("public")
+    palm.logits = lambda hidden: 99 * torch.eye(400)[3].expand(*hidden.shape[:-1], -1)
+    talk = Conversation(palm, max_new_tokens=5)
+    assert "".join(talk.reply("Hi")) == "" and talk.ended
+    assert [(line["ended"], line["tokens"]) for line in complete(palm, ["Hi"], logprobs=True)] == [(True, [3])]
+
+
+def run(command, *flags):
+    rows = [{"instruction": f"Say {i}", "chosen": f"{i}", "rejected": "No"} for i in range(10)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = str(ROOT / "LICENSE") if command == "pretrain" else "pairs.jsonl"
+    main([command, "--data", data, *f"--steps 1 --batch-size 2 --device cpu --out {command}".split(), *flags])
+    return json.loads(Path(command, "summary.json").read_text())["config"]
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "rate"),
+    [("sft", "", 1.5e-4), ("sft", "--lr 3e-4", 3e-4), ("reward", "--lora", 1.5e-3), ("dpo", "", 2.5e-5)],
+)
+def test_the_default_rate_and_length_suit_public_weights_and_a_chosen_rate_is_kept(command, flags, rate):
+    public_folder("headers", hidden_size=384, num_hidden_layers=1, max_position_embeddings=131_072)
+    config = run(command, "--model", "public", *flags.split())
+    assert (config["train"]["lr"], config["seq_len"]) == (rate, 256)
+
+
+def test_the_model_card_names_the_base_its_licence_and_every_run():
+    public_folder("headers", max_position_embeddings=4096)
+    run("sft", "--model", "public")
+    run("dpo", "--model", "sft")
+    main(["export", "--model", "dpo", "--out", "out"])
+    card, loss = Path("out/README.md").read_text(), json.loads(Path("sft/summary.json").read_text())["valid_loss"]
+    assert 'license: "mit"\n---' in card and 'model: "public"' in card and card.count('data: "pairs.jsonl"') >= 2
+    assert card.index(f"valid_loss: {loss}") < card.index("Training run 2") < card.index("beta: ")
+    assert json.loads(Path("out/config.json").read_text())["max_position_embeddings"] == 4096
