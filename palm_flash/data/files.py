@@ -224,9 +224,10 @@ def _listing(url: str) -> Iterator[File]:
     """The files at a URL. Each is downloaded into the cache when it is first opened."""
     import fsspec
 
-    system, path = fsspec.url_to_fs(url, skip_instance_cache=True)  # a kept instance would remember its listings
-    path, revision = _pinned(system, path) if url.startswith("hf://") else (path, "")
     is_web = url.startswith(("http://", "https://"))
+    options = {"client_kwargs": {"trust_env": True}} if is_web else {}  # so that HTTPS_PROXY is honoured
+    system, path = fsspec.url_to_fs(url, skip_instance_cache=True, **options)  # a kept one would remember its listings
+    path, revision = _pinned(system, path) if url.startswith("hf://") else (path, "")
     if is_web and not (shown(url).endswith("/") or "*" in shown(url)):  # to list it would be to download it
         matches = [path]
     else:

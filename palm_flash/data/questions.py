@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from palm_flash.data.files import File, parts
-from palm_flash.data.records import cells, leftovers
-from palm_flash.data.records.columns import flag
+from palm_flash.data.records import cells, columns, leftovers
 from palm_flash.data.tables import FORMATS, at, field_name, head_columns, read_rows, row_files
 from palm_flash.data.terminal import printable, warn
 
@@ -45,11 +44,7 @@ class Question:
 
 def parse_columns(words: tuple[str, ...]) -> dict[str, str]:
     """FIELD=COLUMN words as {column: field}."""
-    chosen = {field_name(column): field_name(field) for field, _, column in (word.partition("=") for word in words)}
-    if "" in chosen or set(chosen.values()) - {*NAMES, *BESIDE, "unused"}:
-        fields = ", ".join(dict.fromkeys(names[0] for fields in FIELDS.values() for names in fields))
-        raise ValueError(f"--columns {' '.join(words)}: give FIELD=COLUMN, with a field from {fields}, passage, unused")
-    return chosen
+    return columns.parse_columns(words, {name: (name,) for name in (*NAMES, *BESIDE)})
 
 
 def holds_questions(files: list[File], chosen: Mapping[str, str]) -> bool:
@@ -64,6 +59,7 @@ def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: s
     questions: list[Question] = []
     unused: set[str] = set()
     warned: set[str] = set()
+    beside = [*BESIDE, *(name for name, field in chosen.items() if field == "passage")]
     for part in row_files(files):
         for line, given in read_rows(part, [*NAMES, *chosen, field_name(last_word_of or "context")]):
             with at(where := f"{part.name}:{line}"):
@@ -72,17 +68,13 @@ def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: s
                 row = {field_name(name): value for name, value in given.items() if value is not None}
                 rest = _renamed(dict(row), chosen, last_word_of)
                 kind = questions[0].kind if questions else _kind(rest)
-                questions.append(Question(where, kind, *_take_question(kind, rest), row))
+                questions.append(Question(where, kind, *_take_question(kind, rest, beside), row))
             unused.update(rest)
             for name in rest.keys() - warned:
-                if leftovers.is_long(rest[name]) and leftovers.lacks(
-                    " ".join(sum(questions[-1].texts, ())), rest[name]
-                ):
+                if leftovers.is_long_and_lost(f"{questions[-1].context} {' '.join(questions[-1].choices)}", rest[name]):
                     warned.add(name)
-                    warn(
-                        f"{where}: {name!r} holds long text that the model is not given; if that is meant, say so with "
-                        f"--columns {flag('unused', name)}, or put it before the question with {flag('passage', name)}"
-                    )
+                    otherwise = f"put it before the question with {columns.flag('passage', name)}"
+                    warn(leftovers.long_text_warning(where, name, otherwise))
     if not questions:
         raise ValueError("the data holds no records; give a file with at least one")
     if unused:
@@ -91,8 +83,8 @@ def read_questions(files: list[File], chosen: Mapping[str, str], last_word_of: s
 
 
 def _renamed(row: dict[str, Any], chosen: Mapping[str, str], last_word_of: str | None) -> dict[str, Any]:
-    """The row under our names for its fields."""
-    named = {field: _take(row, (name,)) for name, field in chosen.items() if field != "unused"}
+    """The row under our names for its fields. There may be several passages, so those keep their own."""
+    named = {name if f == "passage" else f: _take(row, (name,)) for name, f in chosen.items() if f != "unused"}
     row = {name: value for name, value in row.items() if name not in chosen} | named
     if "sol1" in row and "choices" not in row:  # as PIQA is published
         row["choices"] = [row.pop("sol1"), _take(row, ("sol2",))]
@@ -106,13 +98,20 @@ def _kind(row: dict[str, Any]) -> Kind:
     return max(FIELDS, key=lambda kind: sum(any(n in row for n in names) for names in FIELDS[kind]) / len(FIELDS[kind]))
 
 
-def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int]:
+def _take_question(kind: Kind, row: dict[str, Any], beside: list[str]) -> tuple[str, list[str], int]:
     """The context, the choices and the right one. What they are made of is taken out of `row`."""
     first, second, *gold = (_take(row, names) for names in FIELDS[kind])
+    passages = {name: cells.unpacked(row.pop(name)) for name in beside if name in row}
+
+    def after_passages(context: str) -> str:
+        """The text that stands beside a question goes before it, a line each, unless the question already holds it."""
+        lines = [cells.passage(name, value) for name, value in passages.items() if leftovers.lacks(context, value)]
+        return "\n".join(filter(None, [*lines, context]))
+
     if kind == "pair":
-        return _with_passages("", row), [_text(first), _text(second)], 0
+        return after_passages(""), [_text(first), _text(second)], 0
     if kind == "last_word":
-        return _with_passages(_text(first), row), [_text(second)], 0
+        return after_passages(_text(first)), [_text(second)], 0
     choices, labels = cells.unpacked(second if kind == "choice" else first), None
     if isinstance(choices, dict):  # as ARC is published
         labels, choices = choices.get("label"), choices.get("text")
@@ -121,23 +120,8 @@ def _take_question(kind: Kind, row: dict[str, Any]) -> tuple[str, list[str], int
     choices = list(map(_text, choices))
     index = cells.answer_index(gold[0], choices, labels)
     if kind == "context_choice":
-        before = _with_passages("", row)
-        return _text(second), [f"{before}\n{choice}" if before else choice for choice in choices], index
-    return _with_passages(cells.text(first), row), choices, index
-
-
-def _with_passages(context: str, row: dict[str, Any]) -> str:
-    """The text that stands beside a question goes before it, a line each, unless the question already holds it."""
-    lines: list[str] = []
-    for name in filter(row.__contains__, BESIDE):
-        if leftovers.lacks(context, value := row.pop(name)):
-            if not (isinstance(value, str) or cells.is_texts(value)):
-                raise ValueError(
-                    f"{name!r} is not a text or a list of texts; write it as one, "
-                    f"or leave it out with --columns {flag('unused', name)}"
-                )
-            lines += map(cells.text, cells.texts(value))
-    return "\n".join(filter(None, [*lines, context]))
+        return _text(second), list(map(after_passages, choices)), index
+    return after_passages(cells.text(first)), choices, index
 
 
 def _take(row: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -86,14 +86,13 @@ def is_table(lines: list[str], known: Collection[str]) -> bool:
 
 def _find_header(head: list[str], known: Collection[str]) -> tuple[int, str]:
     """How many title and empty lines come before the header, and its delimiter."""
-    found = [(index, *_header_cells(text, known)) for index, text in enumerate(head)]
-    # A row of data can spell a name too. It has a number, and as many cells as the line above it.
-    found = [
-        (index, cells, delimiter)
-        for index, cells, delimiter in found
-        if cells
-        and not (index and any(map(NUMBER.fullmatch, cells)) and _alike(head[index - 1 : index + 1], delimiter))
-    ]
+    found = []
+    for index, text in enumerate(head):
+        cells, delimiter = _header_cells(text, known)
+        # A row of data can spell one name too. It has as many cells as the first line, which does not read as a title.
+        width = 0 if f"{delimiter} " in head[0] else len([cell for cell in head[0].split(delimiter) if cell.strip()])
+        if cells and not (index and len(cells) == width > 1 and len(set(cells) & set(known)) == 1):
+            found.append((index, cells, delimiter))
     if not found:
         raise RowError(
             1,
@@ -118,10 +117,6 @@ def _header_cells(text: str, known: Collection[str]) -> tuple[list[str], str]:
         if any(cell in known for cell in cells):
             return list(filter(None, cells)), delimiter if len(cells) > 1 else NO_DELIMITER
     return [], NO_DELIMITER
-
-
-def _alike(lines: list[str], delimiter: str) -> bool:
-    return len({len([cell for cell in text.split(delimiter) if cell.strip()]) for text in lines}) == 1
 
 
 def _is_prose(cells: list[str]) -> bool:

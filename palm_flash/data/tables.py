@@ -19,7 +19,23 @@ from palm_flash.extras import require
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (*JSON_LINES, ".json", ".csv", ".tsv", ".parquet")
 FORMATS = (*TABLES, ".txt")
-FIELDS = ("text", "rating", "prompt", "response", "chosen", "rejected", "messages")  # the commonest column names
+
+# Each field of a record, and the names that it is looked for under, in order. A table's header holds one of them.
+NAMES = {
+    "prompt": ("prompt",),
+    "instruction": ("instruction", "question", "problem", "query"),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "messages": ("messages", "conversations", "conversation"),
+    "text": ("text",),
+    "response": ("response", "completion", "output", "solution", "answer"),
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
+    "rating": ("rating",),
+    "label": ("label", "kto_tag"),
+}
+KNOWN = tuple(name for names in NAMES.values() for name in names)
 
 MAX_CHARACTERS = 1_000_000  # in a record's row, as the file spells it
 MAX_DOCUMENT = 1 << 28  # in a corpus's row, which may hold a whole book
@@ -37,7 +53,7 @@ _SPACE = re.compile(r"[\s\ufeff]+")
 
 
 def read_rows(
-    path: File | Path, names: Collection[str] = FIELDS, limit: int = MAX_CHARACTERS, others: bool = True
+    path: File | Path, names: Collection[str] = KNOWN, limit: int = MAX_CHARACTERS, others: bool = True
 ) -> Rows:
     """(line, row) for each row that is not blank. A table's row is a dict of text, and a .txt has a text a line.
 
@@ -81,7 +97,9 @@ def head_columns(file: File, names: Collection[str]) -> list[str]:
         for _, row in islice(read_rows(file, names, MAX_DOCUMENT), HEAD_ROWS if file.suffix in TABLES else 0):
             found += map(field_name, row) if isinstance(row, dict) else []
     except RowError:
-        if file.suffix in JSON_LINES and not found:
+        # A file that names a wanted column in its first line is meant as rows, so its fault is not passed over.
+        cells = re.split('[",;\t]', file.head().partition(b"\n")[0].decode(errors="replace"))
+        if not found and (file.suffix in JSON_LINES or any(field_name(cell) in names for cell in cells)):
             raise
     return list(dict.fromkeys(found))
 

@@ -86,6 +86,14 @@ def test_a_bad_line_stops_the_read_with_its_place(line, number):
         read("a.jsonl")
 
 
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", b"id,Text\n1,caf\xe9"), ("a.tsv", b'text\n"open'), ("a.json", b'[{"text":\noops}]')]
+)
+def test_a_table_whose_first_row_is_bad_is_not_taken_for_plain_text(name, content):
+    with pytest.raises(ValueError, match=f"^{name}:2: "):
+        read(write(name, content))
+
+
 def test_a_missing_column_and_a_bad_row_or_encoding_are_named(tokenizer_file):
     with pytest.raises(ValueError, match=r"no column 'body'.*id, text"):
         read(write("a.parquet"), text_column="body")
@@ -105,8 +113,9 @@ def test_a_missing_column_and_a_bad_row_or_encoding_are_named(tokenizer_file):
         ("a.txt", b"one\n<|endoftext|>\ntwo", "--separator '<|endoftext|>'"),
         ("b.txt", lines(), "name it .jsonl"),
         ("a.csv", b"id,kind\n1,text\n2,other", "has no column 'text'"),
+        ("b.csv", b"id,kind,body\na7,text,Hello\nb8,image,Bye", "has no column 'text'"),
     ],
-    ids=["no column", "bin", "end text", "misnamed", "csv"],
+    ids=["no column", "bin", "end text", "misnamed", "csv", "csv of words"],
 )
 def test_what_is_read_as_released_warns_unless_raw(name, content, hint, capsys):
     assert read(write(name, content)) == content and hint in capsys.readouterr().err

@@ -230,6 +230,14 @@ def test_a_url_reads_as_the_local_file_and_is_downloaded_once_for_each_version(h
         assert "private" not in str(error.value)
 
 
+def test_a_url_goes_through_the_proxy_that_the_environment_names(monkeypatch):
+    with serving(lambda _, path: (200 if path.startswith("http://") else 404, {}, LINES), monkeypatch) as address:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", address)  # the server is its own proxy, and answers only as that
+        assert read(f"{address}/a.jsonl") == b"one\xfftwo\xff"
+
+
 def test_hub_shards_are_of_one_commit_cached_and_retried(monkeypatch):
     constants = pytest.importorskip("huggingface_hub.constants")
     old, new = "a" * 40, "b" * 40

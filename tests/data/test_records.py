@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from palm_flash.data import v1
-from palm_flash.data.records import Record, from_rows, hold_out, read_records
+from palm_flash.data.records import Record, from_rows, hold_out, read_file_as_version_2, read_records
 
 DATA = os.environ.get("PALM_FLASH_TEST_DATA") and Path(os.environ["PALM_FLASH_TEST_DATA"]).resolve()
 HI = "\n\nHuman: Hi\n\nAssistant:"
@@ -212,3 +212,15 @@ def test_version_1_reads_its_seven_fields_as_plain_text():
     assert record == Record("a.jsonl:1", HI, " a") and not record.is_chat
     read({"prompt": "Q", "context": "I", "response": "a"})
     assert v1.read_file("a.jsonl").records == [Record("a.jsonl:1", "Q", "a")]
+
+
+def test_a_known_mark_can_be_left_out_too():
+    rows = [[*chat("Q"), {"role": "assistant", "content": "a", "loss_weight": 0.5}]]
+    assert from_rows(rows, ["unused=loss_weight"]).records[0].replies[0][0].learned
+
+
+def test_version_2_read_neither_a_loss_weight_nor_a_passage_beside_an_input():
+    (record,) = read([*chat("Q"), {"role": "assistant", "content": "a", "loss_weight": 0}])
+    assert read_file_as_version_2("a.jsonl").records[0].replies[0][0].learned and not record.replies[0][0].learned
+    (record,) = read({"input": "Hi", "passage": "P"})
+    assert read_file_as_version_2("a.jsonl", replies=False).records[0].prompt == HI != record.prompt

@@ -131,6 +131,20 @@ def test_a_cell_that_spells_a_field_is_no_header():
     assert len(read("a.txt", "Question, then, is this\n[a] {b}\nAnswer\n")) == 3
 
 
+def test_rows_are_found_under_a_header_with_any_name_of_a_field():
+    Path("a.csv").write_text("Sums\nquestion,answer\nQ,a\n")
+    assert list(tables.read_rows(Path("a.csv"))) == [(3, {"question": "Q", "answer": "a"})]
+
+
+def test_json_in_a_cell_that_is_no_chat_stays_text():
+    assert read("a.tsv", 'prompt\tresponse\nQ\t[{"from": "Paris"}]\n')[0].response == '[{"from": "Paris"}]'
+
+
+def test_messages_as_pandas_prints_them_in_a_cell_earn_a_warning():
+    with pytest.warns(UserWarning, match=r"a\.csv:2: the reply is a list of messages as Python prints it"):
+        read("a.csv", "prompt\tresponse\nQ\t[{'role': 'assistant', 'content': 'a'}]\n")
+
+
 def test_nesting_is_limited_to_32():
     def nested(depth):
         return '{"text": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
@@ -205,7 +219,9 @@ def test_the_same_rows_give_the_same_tokens_in_every_format_and_compression(seed
         (corpus, lambda: {"id": rng.random(), "text": text()}),
         (records, lambda: {"prompt": text(), "response": text(), "rating": rng.randrange(9) / 2}),
         (records, lambda: {"messages": chat(), "id": 7}),
+        (records, lambda: {"prompt": chat()[:1], "chosen": chat()[1:], "rejected": chat()[1:]}),
         (questions, lambda: {"query": text(), "choices": [text(), text()], "gold": rng.randrange(2)}),
+        (questions, lambda: {"passage": [text(), text()], "query": text(), "choices": [text(), text()], "gold": 0}),
     ]:
         found = []
         for name, content in spellings([row() for _ in range(12)]).items():

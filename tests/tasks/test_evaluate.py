@@ -179,6 +179,13 @@ def test_long_text_that_is_left_out_earns_a_warning_with_the_flag_that_reads_it(
     assert capsys.readouterr().err == ""
 
 
+def test_no_column_that_is_named_with_columns_hides_another(palm):
+    row = {"passage": "P", "fact": "F", "hint": "H", "question": "Q", "options": ["a", "b"], "answer": 0}
+    assert questions_of(row, columns=("passage=fact", "passage=hint"))[0].context == "P\nF\nH\nQ"
+    with pytest.raises(ValueError, match="given twice"):
+        questions_of(row, columns=("query=fact", "query=hint"))
+
+
 def test_a_choice_of_contexts_scores_the_continuation_that_they_share(palm, evaluate):
     rows = [{"context_options": texts(2, n), "continuation": "full."} for n in range(20)]
     scores = [[logprob(palm, context, " full.") for context in row["context_options"]] for row in rows]

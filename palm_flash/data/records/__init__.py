@@ -5,32 +5,25 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from palm_flash.data import chat, spreadsheets
 from palm_flash.data.files import BadData, Source, arguments, find_files, shown
 from palm_flash.data.records import cells, leftovers
-from palm_flash.data.records.columns import ANSWERS, ASKING, BESIDE, KNOWN, PASSAGES, flag, match, parse_columns
-from palm_flash.data.records.holdout import hold_out
-from palm_flash.data.records.shapes import Record, build
+from palm_flash.data.records.columns import ANSWERS, ASKING, BESIDE, PASSAGES, match, parse_columns
+from palm_flash.data.records.holdout import hold_out as hold_out
+from palm_flash.data.records.shapes import Record as Record
+from palm_flash.data.records.shapes import build
 from palm_flash.data.spreadsheets import TableRow
-from palm_flash.data.tables import MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
+from palm_flash.data.tables import KNOWN, MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
 from palm_flash.data.terminal import printable
 
-__all__ = [
-    "ASSISTANT",
-    "HUMAN",
-    "Record",
-    "RecordFile",
-    "from_rows",
-    "hold_out",
-    "prompt_record",
-    "read_file",
-    "read_records",
-]
-
 HUMAN, ASSISTANT = chat.HEADS["user"], chat.HEADS["assistant"]
-SPELLED_END = re.compile(r"<\|endoftext\|>|(<\|\w*(end|eot|eos)\w*\|>|</s>|<eos>|\[EOS\])\s*$", re.IGNORECASE)
+MESSAGES = re.compile(
+    rf'\[\s*\{{.*?"(role|from)":\s*"({"|".join(chat.ROLES)})"', re.DOTALL
+)  # as JSON in a table's cell
+UNREAD_BY_VERSION_2 = (*BESIDE, "loss_weight", "loss_scale", "trainable")
 
 Columns = str | Iterable[str] | None  # FIELD=COLUMN words
 Rows = list[tuple[str, dict[str, Any]]]  # ("file:line", row)
@@ -82,8 +75,15 @@ def read_file(path: Source, columns: Columns = (), replies: bool = True) -> Reco
 def read_sources(sources: Iterable[Source], columns: Columns = (), replies: bool = True) -> list[RecordFile]:
     """For `--mix`: each source by itself, in a shape of its own. `columns` applies to those that have the column."""
     chosen = parse_columns(columns)
-    tables = [(" ".join(map(shown, arguments(one))), _unambiguous(rows_of(one, (*KNOWN, *chosen)))) for one in sources]
+    tables = [(" ".join(map(shown, arguments(one))), _checked(rows_of(one, (*KNOWN, *chosen)))) for one in sources]
     return _read_all(tables, chosen, replies)
+
+
+def read_file_as_version_2(path: Source, columns: Columns = (), replies: bool = True) -> RecordFile:
+    """`read_file`, less what format version 2 did not read. Its hash shows that a run of that version has its data."""
+    chosen = parse_columns(columns)
+    rows = [row for _, rows in rows_of(path, (*KNOWN, *chosen)) for row in rows]
+    return _read(str(path), rows, chosen, replies, UNREAD_BY_VERSION_2)
 
 
 def from_rows(rows: Iterable[Any], columns: Columns = (), replies: bool = True, name: str = "records") -> RecordFile:
@@ -106,13 +106,15 @@ def rows_of(source: Source, names: Collection[str]) -> Iterator[tuple[str, Rows]
 
 
 def _as_dict(row: Any) -> dict[str, Any]:
-    if isinstance(row, dict):
+    if isinstance(row, TableRow):
         return row
-    return dict(row) if isinstance(row, Mapping) else {"messages" if isinstance(row, list) else "prompt": row}
+    if isinstance(row, Mapping):
+        return {str(name): value for name, value in row.items()}
+    return {"messages" if isinstance(row, list) else "prompt": row}
 
 
-def _unambiguous(files: Iterable[tuple[str, Rows]]) -> Rows:
-    """The rows of all files, unless one is another format under the name .txt, or ends with a spreadsheet's footer."""
+def _checked(files: Iterable[tuple[str, Rows]]) -> Rows:
+    """The rows of all files, with a table's messages parsed. A misnamed .txt, or a footer, is refused."""
     joined: Rows = []
     for suffix, rows in files:
         if suffix == ".txt" and rows:
@@ -121,147 +123,100 @@ def _unambiguous(files: Iterable[tuple[str, Rows]]) -> Rows:
             if is_json or spreadsheets.is_table(head, KNOWN):
                 kind, name = ("JSON", ".jsonl or .json") if is_json else ("a table", ".csv or .tsv")
                 raise BadData(f"{rows[0][0]}: this is {kind}, and a .txt is read as a prompt a line; name it {name}")
-        if rows and isinstance(last := rows[-1][1], TableRow) and spreadsheets.is_footer(last):
-            raise BadData(
-                f"{rows[-1][0]}: this row is the sum or average of those above; remove it, or move it up if it is not"
-            )
+        if rows and isinstance(last := rows[-1][1], TableRow):
+            if spreadsheets.is_footer(last):
+                cause = "this row is the sum or average of those above"
+                raise BadData(f"{rows[-1][0]}: {cause}; remove it, or move it up if it is not")
+            for _, row in rows:
+                for name in row.keys() - {"text", *PASSAGES}:  # those may well quote a chat
+                    if MESSAGES.match(row[name]):
+                        row[name] = cells.unpacked(row[name])
         joined += rows
     return joined
 
 
 def _read_all(tables: list[tuple[str, Rows]], chosen: dict[str, str], replies: bool) -> list[RecordFile]:
-    seen = [dict.fromkeys(column for _, row in rows for column in row) for _, rows in tables]
-    names = dict.fromkeys(column for columns in seen for column in columns)
+    names = dict.fromkeys(column for _, rows in tables for _, row in rows for column in row)
     wanted = {column for column, field in chosen.items() if field != "unused"}
-    if names and (absent := wanted - set(map(field_name, map(str, names)))):
+    if names and (absent := wanted - set(map(field_name, names))):
         paths = " ".join(path for path, _ in tables)
         raise ValueError(f"{paths} has no column {min(absent)!r}; give --columns one of {', '.join(map(repr, names))}")
-    return [_Reader(chosen, replies).read(path, rows, list(columns)) for (path, rows), columns in zip(tables, seen)]
+    return [_read(path, rows, chosen, replies) for path, rows in tables]
 
 
-class _Reader:
-    """Turns the rows of one source into records, and keeps account of what it used."""
-
-    def __init__(self, chosen: dict[str, str], replies: bool) -> None:
-        self.chosen, self.replies = chosen, replies
-        self.used: dict[str, str] = {}
-        self.message_keys: set[str] = set()
-        self.warnings: dict[str, str] = {}  # the first of each kind
-
-    def read(self, path: str, rows: Rows, names: list[str]) -> RecordFile:
-        matched = self._matched(rows)
-        binary = _check_labels(rows, matched)
-        as_chat = any(
-            row[found[f]] for (_, row), found in zip(rows, matched) for f in ("system", "history") if f in found
-        )
-        records: list[Record] = []
-        empty = []
-        for (where, row), found in zip(rows, matched):
-            self.used |= {name: field for field, name in found.items()}
-            if _is_empty(row, found, self.replies):
-                empty.append(int(where.rpartition(":")[2]))
-                continue
-            with at(where):
-                record = self._record(where, row, found, as_chat)
-            if binary and record.prompt and "label" in found and cells.rating(row[found["label"]]) == 0:
-                record = replace(record, undesirable=True)
-            records.append(record)
-            check_same_shape(records[0], record)
-        if not records:
-            raise ValueError(f"{path} holds no records{' that have a text' * bool(empty)}; give at least one")
-        _check_pairs_have_prompts(records, self.used)
-        used = {name: self.used[name] for name in names if name in self.used}
-        unused = [name or "(no name)" for name in names if name not in used]
-        unused += [f"a message's {key}" for key in sorted(self.message_keys)]
-        return RecordFile(path, records, used, unused, empty, tuple(self.warnings.values()))
-
-    def _matched(self, rows: Rows) -> list[dict[str, str]]:
-        """{field: column} for each row. Rows that fill the same columns are matched once."""
-        known: dict[tuple[str, ...], dict[str, str]] = {}
-        matched = []
-        for where, row in rows:
-            if (names := tuple(name for name, value in row.items() if value is not None)) not in known:
-                with at(where):
-                    known[names] = match(names, self.chosen, self.replies)
-                    if not known[names]:
-                        raise leftovers.unknown_row(row)
-            matched.append(dict(known[names]))
-        return matched
-
-    def _record(self, where: str, row: dict[str, Any], found: dict[str, str], as_chat: bool) -> Record:
-        fields = {field: row[name] for field, name in found.items()}
-        columns = {name: value for name, value in row.items() if name not in found.values()}
-        if "winner" in fields:
-            fields["chosen"], fields["rejected"] = (row[name] for name in cells.ranked(row, found))
-        if "instruction" in fields and not (
-            isinstance(fields.get("input", ""), str) or cells.is_texts(fields["input"])
-        ):
-            raise ValueError(
-                f"{found['input']!r} is not a text or a list of texts; write it as one, "
-                f"or leave it out with --columns {flag('unused', found['input'])}"
-            )
-        beside = [name for name in columns if field_name(name) in BESIDE and field_name(name) not in self.chosen]
-        for name in sorted(beside, key=lambda name: BESIDE.index(field_name(name))):
-            if self._join_to_question(fields, name, cells.unpacked(columns[name])):
-                self.used[name] = "input"
-                del columns[name]
-        if type(fields.get("response")) in (int, float) and field_name(found["response"]) in ANSWERS:
-            fields["response"] = str(fields["response"])
-        rating = cells.rating(fields.get("rating", fields.get("label", "")), getattr(row, "decimal_comma", False))
+def _read(path: str, rows: Rows, chosen: dict[str, str], replies: bool, skip: Collection[str] = ()) -> RecordFile:
+    """Turn the rows of one source into records. The columns and message keys in `skip` are left out on purpose."""
+    skip = {*skip, *(name for name, field in chosen.items() if field == "unused")}
+    matched = list(_matched(rows, chosen, replies))
+    binary = _check_labels(rows, matched)
+    as_chat = any(row[found[f]] for (_, row), found in zip(rows, matched) for f in ("system", "history") if f in found)
+    records, empty, used, keys, notes = [], [], dict[str, str](), set[str](), dict[str, str]()
+    for (where, row), found in zip(rows, matched):
+        used |= {name: field for field, name in found.items()}
+        if _is_empty(row, found, replies):
+            empty.append(int(where.rpartition(":")[2]))
+            continue
         others: cells.Others = []
-        record = replace(build(where, fields, others, as_chat), rating=rating, row=row, columns=columns)
-        self._check_leftovers(record, found, others)
-        if "response" in fields and not (fields.keys() & set(ASKING) or record.context):
-            raise ValueError("there is no 'prompt'; add it, or name its column with --columns prompt=COLUMN")
-        if rating is not None and record.response is None:
-            raise ValueError("there is a 'rating' but no 'response' to rate; add it or remove the rating")
-        if len(record.prompt) + len(record.response or "") + len(record.rejected or "") > MAX_CHARACTERS:
-            raise ValueError(TOO_LONG.format(MAX_CHARACTERS))
-        for reply in record.response, record.rejected:
-            if reply and (end := SPELLED_END.search(reply, max(len(reply) - 40, 0))):
-                self.warnings.setdefault(
-                    "",
-                    f"{where}: the reply ends with {end[0].strip()}, which is learned as letters and not as the end "
-                    "token; remove it, since every reply is given the end token",
-                )
-        return record
+        with at(where):
+            record = _record(where, row, found, skip, replies, others, as_chat)
+            columns = {name: value for name, value in record.columns.items() if field_name(name) not in skip}
+            unknown = [(key, value) for key, value in others if field_name(key) not in skip]
+            notes = dict(leftovers.review(record, found, columns, unknown, replies)) | notes  # the first of each kind
+            _check_complete(record, found)
+        used |= dict.fromkeys(row.keys() - record.columns.keys() - used.keys(), "input")  # joined to the question
+        keys.update(key for key, _ in others)
+        if binary and record.prompt and "label" in found and cells.rating(row[found["label"]]) == 0:
+            record = replace(record, undesirable=True)
+        records.append(record)
+        check_same_shape(records[0], record)
+    if not records:
+        raise ValueError(f"{path} holds no records{' that have a text' * bool(empty)}; give at least one")
+    _check_pairs_have_prompts(records, used)
+    names = dict.fromkeys(name for _, row in rows for name in row)
+    unused = [name or "(no name)" for name in names if name not in used] + [f"a message's {k}" for k in sorted(keys)]
+    return RecordFile(path, records, {n: used[n] for n in names if n in used}, unused, empty, tuple(notes.values()))
 
-    def _join_to_question(self, fields: dict[str, Any], name: str, value: Any) -> bool:
-        """Make a passage or a list of choices part of the question beside it, unless the question already holds it."""
-        asked = [fields[field] for field in ASKING if field in fields]
-        if not (isinstance(value, str) or cells.is_texts(value)) or not asked:
-            return False
-        if not leftovers.lacks("\n".join(cells.texts(asked)), value):
-            return False
-        text = value if isinstance(value, str) else "\n".join(value)
-        if isinstance(asked[0], str) and fields.keys() & {"instruction", "input"}:
-            fields["input"] = "\n\n".join(filter(None, ["\n".join(cells.texts(fields.get("input"))), text]))
-            if isinstance(value, list) and field_name(name) not in PASSAGES and "response" in fields:
-                fields["response"] = cells.choice(fields["response"], value)
-            return True
-        replies = [fields[field] for field in ("response", "chosen", "rejected") if field in fields]
-        is_plain = all(isinstance(part, str) for part in asked + replies) and HUMAN not in asked[0]
-        if is_plain and "prompt" in fields and self.replies and replies and field_name(name) in PASSAGES:
-            fields["prompt"] = f"{text}\n\n{asked[0]}"  # first, since the response goes on from the prompt
-            return True
-        return False
 
-    def _check_leftovers(self, record: Record, found: dict[str, str], others: cells.Others) -> None:
-        self.message_keys.update(key for key, _ in others)
-        others = [(key, value) for key, value in others if field_name(key) not in self.chosen]
-        columns = {name: value for name, value in record.columns.items() if field_name(name) not in self.chosen}
-        for key, value in others:
-            leftovers.check_message_key(key, value, self.replies)
-        if columns:
-            leftovers.check_columns(record, columns, found, self.replies)
-        for name, value in (*columns.items(), *others):
-            if name in self.warnings or not (self.replies or field_name(name) in PASSAGES):  # the rest is for rewards
-                continue
-            if leftovers.is_long(value) and leftovers.lacks(leftovers.whole_text(record), value):
-                self.warnings[name] = (
-                    f"{record.where}: {name!r} holds long text that the model is not given; if that is meant, "
-                    f"say so with --columns {flag('unused', name)}, and if not, name its field with --columns"
-                )
+def _matched(rows: Rows, chosen: dict[str, str], replies: bool) -> Iterator[dict[str, str]]:
+    """{field: column} for each row. Rows that fill the same columns are matched once."""
+    matching = cache(lambda names: match(names, chosen, replies))
+    for where, row in rows:
+        with at(where):
+            if not (found := matching(tuple(name for name, value in row.items() if value is not None))):
+                raise leftovers.unknown_row(row)
+        yield dict(found)
+
+
+def _record(
+    where: str, row: dict[str, Any], found: dict[str, str], skip: Collection[str], replies: bool,
+    others: cells.Others, as_chat: bool,
+) -> Record:  # fmt: skip
+    fields = {field: row[name] for field, name in found.items()}
+    columns = {name: value for name, value in row.items() if name not in found.values()}
+    if "winner" in fields:
+        fields["chosen"], fields["rejected"] = (row[name] for name in cells.ranked(row, found))
+    if marks := [key for key in chat.WEIGHT_KEYS if key in skip]:
+        fields |= {field: cells.unpacked(fields[field]) for field in ("messages", "history") if field in fields}
+        fields = cells.without(fields, marks)
+    if "input" in fields and (fields.keys() & {"prompt", "instruction"} or cells.is_texts(fields["input"])):
+        fields["input"] = cells.passage(found["input"], fields["input"])
+    beside = [name for name in columns if field_name(name) in BESIDE and field_name(name) not in skip]
+    for name in sorted(beside, key=lambda name: BESIDE.index(field_name(name))):
+        if leftovers.join_to_question(fields, name, cells.unpacked(columns[name]), replies):
+            del columns[name]
+    if type(fields.get("response")) in (int, float) and field_name(found["response"]) in ANSWERS:
+        fields["response"] = str(fields["response"])
+    rating = cells.rating(fields.get("rating", fields.get("label", "")), getattr(row, "decimal_comma", False))
+    return replace(build(where, fields, others, as_chat), rating=rating, row=row, columns=columns)
+
+
+def _check_complete(record: Record, found: dict[str, str]) -> None:
+    if "response" in found and not (found.keys() & set(ASKING) or record.context):
+        raise ValueError("there is no 'prompt'; add it, or name its column with --columns prompt=COLUMN")
+    if record.rating is not None and record.response is None:
+        raise ValueError("there is a 'rating' but no 'response' to rate; add it or remove the rating")
+    if len(record.prompt) + len(record.response or "") + len(record.rejected or "") > MAX_CHARACTERS:
+        raise ValueError(TOO_LONG.format(MAX_CHARACTERS))
 
 
 def _check_labels(rows: Rows, matched: list[dict[str, str]]) -> bool:

@@ -5,7 +5,7 @@ import math
 import re
 import reprlib
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
@@ -13,6 +13,7 @@ from typing import Any
 
 from palm_flash.data import chat
 from palm_flash.data.chat import CONTENT_KEYS, ROLE_KEYS, ROLES, WEIGHT_KEYS, Message
+from palm_flash.data.records.columns import flag
 from palm_flash.data.tables import field_name
 
 Others = list[tuple[str, Any]]  # the keys of messages that were not read, with their values
@@ -60,6 +61,14 @@ def messages(value: Any, others: Others) -> list[Message]:
 
 def is_texts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
+def passage(name: str, value: Any) -> str:
+    """The text in a column beside a question. Of a list, each text takes a line."""
+    if not (isinstance(value, str) or is_texts(value)):
+        advice = f"write it as one, or leave it out with --columns {flag('unused', name)}"
+        raise ValueError(f"{name!r} is not a text or a list of texts; {advice}")
+    return text("\n".join(texts(value)))
 
 
 def texts(value: Any) -> Iterator[str]:
@@ -131,6 +140,13 @@ def unpacked(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
     return value
+
+
+def without(value: Any, keys: Collection[str]) -> Any:
+    """A message or a list of them, without some of their keys."""
+    if isinstance(value, dict):
+        return {key: without(item, keys) for key, item in value.items() if field_name(key) not in keys}
+    return [without(item, keys) for item in value] if isinstance(value, list) else value
 
 
 def _message(item: dict[str, Any], others: Others) -> Message:

@@ -3,24 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from palm_flash.data.tables import field_name
+from palm_flash.data.tables import KNOWN, NAMES, field_name
 
-# A field, and the names that it is looked for under, in order.
-NAMES = {
-    "prompt": ("prompt",),
-    "instruction": ("instruction", "question", "problem", "query"),
-    "input": ("input", "context"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "messages": ("messages", "conversations", "conversation"),
-    "text": ("text",),
-    "response": ("response", "completion", "output", "solution", "answer"),
-    "chosen": ("chosen", "chosen_response", "preferred_output"),
-    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
-    "rating": ("rating",),
-    "label": ("label", "kto_tag"),
-}
-KNOWN = tuple(name for names in NAMES.values() for name in names)
 ASKING = ("prompt", "instruction", "input", "messages")  # the fields that may hold a question
 ANSWERS = ("solution", "answer", "ground_truth", "reference", "target")  # as often for a reward to check as to learn
 PASSAGES = (*NAMES["input"], "passage", "article")
@@ -29,15 +13,15 @@ NUMBERED = re.compile(r"(response|completion|output|answer|reply|summary)[ _-]?(
 VERDICTS = ("label", "preference", "winner")  # say which of two numbered replies is the better
 
 
-def parse_columns(columns: str | Iterable[str] | None) -> dict[str, str]:
-    """FIELD=COLUMN words as {column: field}. The field `unused` may be given for several columns."""
+def parse_columns(columns: str | Iterable[str] | None, fields: Mapping[str, Sequence[str]] = NAMES) -> dict[str, str]:
+    """FIELD=COLUMN words as {column: field}. The fields `unused` and `passage` may be given for several columns."""
     chosen: dict[str, str] = {}
     for word in [columns] if isinstance(columns, str) else columns or ():
         name, _, column = map(field_name, word.partition("="))
-        field = next((field for field, names in NAMES.items() if name in names), name)
-        if field not in (*NAMES, "unused") or not column:
-            raise ValueError(f"--columns {word}: give FIELD=COLUMN, with a field from {', '.join(NAMES)} or unused")
-        if column in chosen or (field != "unused" and field in chosen.values()):
+        field = next((field for field, names in fields.items() if name in names), name)
+        if field not in (*fields, "unused") or not column:
+            raise ValueError(f"--columns {word}: give FIELD=COLUMN, with a field from {', '.join(fields)} or unused")
+        if column in chosen or (field not in ("unused", "passage") and field in chosen.values()):
             raise ValueError(f"--columns {word}: that field or column is given twice; keep one")
         chosen[column] = field
     return chosen
@@ -45,8 +29,6 @@ def parse_columns(columns: str | Iterable[str] | None) -> dict[str, str]:
 
 def match(names: Sequence[str], chosen: Mapping[str, str], replies: bool = True) -> dict[str, str]:
     """{field: column} for the columns that make up a record. Without `replies`, only the prompt is looked for."""
-    if odd := [name for name in names if not isinstance(name, str)]:
-        raise ValueError(f"a column is named {odd[0]!r}; give it a name that is text")
     free = {field_name(name): name for name in names}
     if sum(name in KNOWN for name in free) < sum(field_name(name) in KNOWN for name in names):
         raise ValueError("two fields differ only in case or spaces; rename one")

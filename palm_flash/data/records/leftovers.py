@@ -6,36 +6,22 @@ refused, with the flag that leaves it out. A flag that reads it is advised only 
 
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 from palm_flash.data import chat
 from palm_flash.data.records import cells
-from palm_flash.data.records.columns import ASKING, BESIDE, NAMES, flag
+from palm_flash.data.records.columns import ASKING, BESIDE, PASSAGES, flag
 from palm_flash.data.records.shapes import Record
-from palm_flash.data.tables import field_name
+from palm_flash.data.tables import NAMES, field_name
 
 LONG_TEXT = 100  # characters
 LINKS = {"parent", "parent_id", "parent_message_id", "reply_to", "in_reply_to"}  # columns that point to another row
+SPELLED_END = re.compile(r"<\|endoftext\|>|(<\|\w*(end|eot|eos)\w*\|>|</s>|<eos>|\[EOS\])\s*$", re.IGNORECASE)
 
 # Words in a name. They never choose a column, and only show that leaving it out would be a mistake.
-MARKS = {
-    "weight",
-    "loss",
-    "train",
-    "trainable",
-    "learn",
-    "mask",
-    "masked",
-    "ignore",
-    "skip",
-    "rank",
-    "parent",
-    "replies",
-}
+MARKS = {*chat.WEIGHT_KEYS, "learn", "mask", "masked", "ignore", "skip", "rank", "parent", "replies"}
 PROMPT = {*NAMES["instruction"], *NAMES["input"], "prompt", "system", "history", "dialog", "dialogue"}
 QUESTION = {*PROMPT, *BESIDE, "user", "human", "q", "task", "request", "post", "message", "title", "text"}
 REPLY = {"response", "completion", "output", "reply", "replies", "assistant", "generation", "continuation"}
@@ -48,27 +34,87 @@ def lacks(text: str, value: Any) -> bool:
     return any(part.strip() not in text for part in cells.texts(cells.unpacked(value)))
 
 
-def is_long(value: Any) -> bool:
-    return sum(len(text) for text in cells.texts(value) if not text.startswith("http")) >= LONG_TEXT
+def is_long_and_lost(text: str, value: Any) -> bool:
+    length = sum(len(part) for part in cells.texts(value) if not part.startswith("http"))
+    return length >= LONG_TEXT and lacks(text, value)
 
 
-def whole_text(record: Record) -> str:
-    return f"{record.prompt}{record.response or ''}{record.rejected or ''}{chat.as_text(record.follow_up)}"
+def long_text_warning(where: str, name: str, otherwise: str) -> str:
+    return (
+        f"{where}: {name!r} holds long text that the model is not given; if that is meant, say so with "
+        f"--columns {flag('unused', name)}, and if not, {otherwise}"
+    )
 
 
-def check_message_key(key: str, value: Any, replies: bool) -> None:
+def join_to_question(fields: dict[str, Any], name: str, value: Any, replies: bool) -> bool:
+    """Make a passage or a list of choices part of the question beside it, unless the question already holds it."""
+    asked = [fields[field] for field in ASKING if field in fields]
+    is_text = isinstance(value, str) or cells.is_texts(value)
+    if not (is_text and asked and isinstance(asked[0], str) and lacks("\n".join(cells.texts(asked)), value)):
+        return False
+    text, is_passage = cells.passage(name, value), field_name(name) in PASSAGES
+    if "instruction" in fields or "input" in fields:
+        fields["input"] = "\n\n".join(filter(None, [fields.get("input"), text]))
+        if isinstance(value, list) and not is_passage and "response" in fields:
+            fields["response"] = cells.choice(fields["response"], value)
+        return True
+    sides = {type(fields[field]) for field in ("response", "chosen", "rejected") if field in fields}
+    if is_passage and replies and sides == {str} and "prompt" in fields and chat.HEADS["user"] not in asked[0]:
+        fields["prompt"] = f"{text}\n\n{asked[0]}"  # first, since the response goes on from the prompt
+        return True
+    return False
+
+
+def review(
+    record: Record, found: Mapping[str, str], columns: dict[str, Any], keys: cells.Others, replies: bool
+) -> Iterator[tuple[str, str]]:
+    """Judge a record's unused `columns`, and the unused `keys` of its messages. Yields (subject, warning)."""
+    for key, value in keys:
+        _check_key(key, value, replies)
+    if columns or keys:
+        whole = f"{record.prompt}{record.response or ''}{record.rejected or ''}{chat.as_text(record.follow_up)}"
+        _check_links(columns, found)
+        _check_gaps(record, whole, columns, found, replies)
+        for name, value in (*columns.items(), *keys):
+            if (replies or field_name(name) in PASSAGES) and is_long_and_lost(whole, value):  # the rest is for rewards
+                yield name, long_text_warning(record.where, name, "name its field with --columns")
+    for reply in filter(None, (record.response, record.rejected)):
+        if end := SPELLED_END.search(reply[-40:]):
+            cause = f"the reply ends with {end[0].strip()}, which is learned as letters and not as the end token"
+            yield "the end", f"{record.where}: {cause}; remove it, since every reply is given the end token"
+        if reply.startswith(("[{'role'", "[{'content'", "[{'from'")):
+            cause = "the reply is a list of messages as Python prints it, which is learned as letters"
+            yield "the list", f"{record.where}: {cause}; write it as JSON, or save the rows as JSON lines"
+
+
+def unknown_row(row: Mapping[str, Any]) -> ValueError:
+    """The error for a row in which no column has a known name."""
+    texts = [name for name, value in row.items() if isinstance(value, str) and _words(name)]
+    chats = [name for name, value in row.items() if cells.holds_messages(value)]
+    asking = [name for name in _named(texts, QUESTION) if name not in _named(texts, REPLY)]
+    advice = "FIELD=COLUMN"
+    if len(texts) + len(chats) == 1:
+        advice = flag("text", *texts) if texts else flag("messages", *chats)
+    elif len(texts) == 2 and len(asking) == 1:
+        advice = f"{flag('prompt', asking[0])} {flag('response', *set(texts) - set(asking))}"
+    return ValueError(
+        f"none of {reprlib.repr(list(row))} is a known field; say what they hold with --columns {advice} "
+        f"(the fields are {', '.join(NAMES)})"
+    )
+
+
+def _check_key(key: str, value: Any, replies: bool) -> None:
     """Refuse a key of a message that holds further messages, or that may say how the message is to be learned."""
     if cells.holds_messages(value):
         cause = "holds further messages, and a tree of replies is not read; write each path as a chat of its own"
-    elif replies and not _words(key).isdisjoint(MARKS):
+    elif replies and _named([key], MARKS):
         cause = "is a mark that is not understood; give 'weight' 1 or 0 to say whether a message is learned"
     else:
         return
     raise ValueError(f"a message's {key!r} {cause}, or leave it out with --columns {flag('unused', key)}")
 
 
-def check_columns(record: Record, columns: dict[str, Any], found: Mapping[str, str], replies: bool) -> None:
-    """Refuse a record if one of its unused `columns` links it to other rows, or holds a part that it lacks."""
+def _check_links(columns: dict[str, Any], found: Mapping[str, str]) -> None:
     for name, value in columns.items():
         is_turn = field_name(name) in cells.ROLE_KEYS and "text" in found and field_name(str(value)) in cells.ROLES
         if is_turn or (field_name(name) in LINKS and value not in (None, "")):
@@ -76,45 +122,36 @@ def check_columns(record: Record, columns: dict[str, Any], found: Mapping[str, s
                 f"{name!r} makes this row one turn of a longer conversation, and rows are not joined; write each "
                 f"conversation as 'messages', or read each row by itself with --columns {flag('unused', name)}"
             )
+
+
+def _check_gaps(record: Record, whole: str, columns: dict[str, Any], found: Mapping[str, str], replies: bool) -> None:
+    """Refuse a record if an unused column is named like a part of it, and holds text that the record does not."""
     for field, names in _gaps(record, columns, found, replies).items():
         is_whole = "text" in found or field in ("messages", "system")
-        kept = whole_text(record) if is_whole else "" if field == "response" else record.prompt
+        kept = whole if is_whole else "" if field == "response" else record.prompt
         if not (lost := [name for name in dict.fromkeys(names) if lacks(kept, columns[name])]):
             continue
-        advice = "write it into the record as text"
-        is_transcript = field == "input" and record.is_chat  # naming an input would make one message of it
-        if len(lost) == 1 and _fits(field, columns[lost[0]]) and not is_transcript:
-            flags = [flag(field, lost[0])]
-            if "text" in found:
-                flags.append(flag("response" if field == "prompt" else "prompt", found["text"]))
-            elif field == "messages":
-                flags += [flag("unused", found[other]) for other in (*ASKING, "response") if other in found]
+        value = columns[lost[0]]
+        if field == "input":  # naming an input would make one message of a transcript
+            fits = not record.is_chat and (isinstance(value, str) or cells.is_texts(value))
+        else:
+            fits = field == "messages" or isinstance(value, str)
+        flags = [flag(field, lost[0])]
+        if "text" in found:
+            flags.append(flag("response" if field == "prompt" else "prompt", found["text"]))
+        elif field == "messages":
+            flags += [flag("unused", found[other]) for other in (*ASKING, "response") if other in found]
+        if fits and len(lost) == 1:
             advice = f"give --columns {' '.join(flags)} to use it"
         elif field == "response":
             advice = "of several replies, write one as 'response', or two as 'chosen' and 'rejected'"
+        else:
+            advice = "write it into the record as text"
         raise ValueError(
             f"{' and '.join(map(repr, lost))} would be left out, though it looks like part of the "
             f"{'reply' if field == 'response' else 'prompt'}; {advice}, "
             f"or leave it out with --columns {' '.join(flag('unused', name) for name in lost)}"
         )
-
-
-def unknown_row(row: Mapping[str, Any]) -> ValueError:
-    """The error for a row in which no column has a known name."""
-    texts = [name for name, value in row.items() if isinstance(value, str) and _words(name)]
-    chats = [name for name, value in row.items() if _fits("messages", value)]
-    asking = [name for name in _named(row, QUESTION) if name in texts and name not in _named(row, REPLY)]
-    advice = "FIELD=COLUMN"
-    if len(chats) == 1:
-        advice = flag("messages", chats[0])
-    elif len(texts) == 1 and not any(map(cells.holds_messages, row.values())):
-        advice = flag("text", texts[0])
-    elif len(texts) == 2 and len(asking) == 1:
-        advice = f"{flag('prompt', asking[0])} {flag('response', *set(texts) - set(asking))}"
-    return ValueError(
-        f"none of {reprlib.repr(list(row))} is a known field; say what they hold with --columns {advice} "
-        f"(the fields are {', '.join(NAMES)})"
-    )
 
 
 def _gaps(record: Record, columns: dict[str, Any], found: Mapping[str, str], replies: bool) -> dict[str, list[str]]:
@@ -137,22 +174,8 @@ def _gaps(record: Record, columns: dict[str, Any], found: Mapping[str, str], rep
     return gaps
 
 
-def _fits(field: str, value: Any) -> bool:
-    """Whether a field can take the value whole."""
-    if isinstance(value, str) or cells.is_texts(value):
-        return field == "input" or (field != "messages" and isinstance(value, str))
-    if field in ("messages", "prompt", "response"):
-        with suppress(ValueError):
-            others: cells.Others = []
-            roles = [message.role for message in cells.messages(value, others)]
-            for key, other in others:
-                check_message_key(key, other, True)
-            return all(one != following for one, following in pairwise(roles))  # else they may be alternatives
-    return False
-
-
-def _named(columns: Mapping[str, Any], words: Iterable[str]) -> list[str]:
-    return [name for name in columns if not _words(name).isdisjoint(words)]
+def _named(names: Iterable[str], words: Iterable[str]) -> list[str]:
+    return [name for name in names if not _words(name).isdisjoint(words)]
 
 
 @lru_cache(maxsize=1024)

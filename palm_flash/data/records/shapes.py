@@ -107,8 +107,6 @@ def _prompt(fields: dict[str, Any], others: cells.Others) -> str | list[Message]
     if "messages" in fields:
         return cells.messages(fields["messages"], others)
     parts = [fields[name] for name in ("prompt", "instruction", "input") if name in fields]
-    if cells.is_texts(fields.get("input")):  # such as a question's choices
-        parts[-1] = "\n".join(parts[-1])
     if len(parts) == 1 and isinstance(parts[0], list | dict):
         return [replace(message, learned=False) for message in cells.messages(parts[0], others)]
     text = "\n\n".join(part for part in map(cells.text, parts) if part.strip() or len(parts) == 1)

@@ -9,10 +9,11 @@ from palm_flash.data.files import Source, arguments
 from palm_flash.data.records import ASSISTANT, Columns, Record, RecordFile, cells, holdout
 from palm_flash.data.records.columns import parse_columns
 from palm_flash.data.records.shapes import split_shared
-from palm_flash.data.tables import FIELDS, at, field_name
+from palm_flash.data.tables import at, field_name
 from palm_flash.data.tokenizer import Tokenizer
 
 LAYOUT = 0  # stands in place of a chat layout
+FIELDS = ("text", "rating", "prompt", "response", "chosen", "rejected", "messages")
 
 
 def read_file(path: Source, columns: Columns = (), replies: bool = True) -> RecordFile:
