@@ -4,6 +4,7 @@ from palm_flash import _released
 from palm_flash.attention import attend, ring_attention, shard_positions, shard_sequence
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.config import PRESETS, PaLMConfig
+from palm_flash.layers.serial_block import SerialBlock
 from palm_flash.palm import PaLM
 from palm_flash.reward import RewardModel
 from palm_flash.runtime.modules import LatestValue
@@ -22,6 +23,7 @@ __all__ = [
     "RewardModel",
     "RewardTrainer",
     "SFTTrainer",
+    "SerialBlock",
     "attend",
     "ring_attention",
     "shard_positions",

@@ -56,7 +56,7 @@ class Rollouts(Task):
         self.sources = scorer.sources()
         if not config.train.dry_run:
             _check_episode_fits(palm, config, self.device)
-        self.eos_token = palm.tokenizer.eos_token if palm.tokenizer else None
+        self.eos_token: int | list[int] | None = palm.tokenizer.stop_tokens if palm.tokenizer else None
         prompts, tokens = len(data.train), sum(len(example.prompt) for example in data.train)
         per_pass = prompts * self.group_size / config.rollouts
         self.size = DataSize(prompts, tokens, per_pass, config.rollouts * config.max_new_tokens)
@@ -255,7 +255,7 @@ def _check_episode_fits(palm: PaLM, config: RolloutConfig, device: torch.device)
     micro_batch = -(-config.train.batch_size // (world.size() * config.train.accumulate))
     advice = "lower --batch-size or --max-new-tokens, or raise --accumulate"
     check_batch_fits(palm.config, device, micro_batch, length, advice)
-    if (needed := rows * length * 4 * palm.config.dim_head * palm.config.depth) > memory_of(device):
+    if (needed := rows * length * 4 * palm.config.kv_width * palm.config.depth) > memory_of(device):
         raise ValueError(
             f"sampling {rows:,} responses of {length:,} tokens takes at least {needed / 2**30:,.0f} GiB, more than "
             f"{device} has; lower --batch-size, --minibatches or --max-new-tokens"
