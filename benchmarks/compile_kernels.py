@@ -21,13 +21,14 @@ from unittest.mock import patch
 
 import torch
 import triton
+from harness import SHAPES
 from packaging.version import Version
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from palm_flash import PaLM
-from palm_flash.fast import kernels
+from palm_flash.fast import edits, kernels
 from palm_flash.fast.decode import decoder
 from palm_flash.fast.decode.own_decoder import StaticCache
 from palm_flash.fast.train import block, loss, orthogonal
@@ -46,6 +47,9 @@ MODELS = {  # a shape, its dtype, and the batch sizes and cache lengths of its d
     "8b": (PRESETS["8b"], torch.float16, [(1, 256), (16, 4096)]),
     "1m": (PRESETS["1m"], torch.float32, [(1, 256), (2, 512)]),
     "8b in fp32": (PRESETS["8b"], torch.float32, [(2, 512)]),
+    "smollm2": (SHAPES["smollm2"], torch.bfloat16, [(1, 1024), (64, 1024)]),
+    "llama-1b": (SHAPES["llama-1b"], torch.bfloat16, [(1, 1024), (64, 1024)]),
+    "30m, grouped": (replace(PRESETS["30m"], kv_heads=2, qk_rmsnorm=True), torch.bfloat16, [(1, 1024), (4, 256)]),
 }
 
 
@@ -57,9 +61,10 @@ def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
     targets = torch.empty(2, 512, dtype=torch.int64)
     if block.covers(config, dtype):
         rotary = rotary_table(config, torch.arange(512), 512, dtype)
+        attention = lambda q, k, v: q + (k + v).repeat(1, config.heads // config.kv_heads, 1, 1)  # noqa: E731
         for graphed in (False, True):
             step = StepOptions(is_graphed=graphed)
-            x = block.norm(palm.norm, block.block(palm.layers[0], x, rotary, lambda q, k, v: q + k + v, step=step))
+            x = block.norm(palm.norm, block.block(palm.layers[0], x, rotary, attention, step=step))
         orthogonal.orthogonalize(torch.empty(2, config.ff_width, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
         orthogonal.orthogonalize(torch.empty(2, 128, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
     head = palm.head_weight().to(dtype)
@@ -78,14 +83,14 @@ def decode(config: PaLMConfig, dtype: torch.dtype, batch: int, capacity: int) ->
     from palm_flash.fast.kernels import int8
 
     palm = PaLM.from_config(replace(config, depth=2)).to(dtype).requires_grad_(False)
-    for name in ("proj_in", "proj_out"):
+    for name in edits.projection_names(palm.layers[1]):
         setattr(palm.layers[1], name, Int8Linear.from_weight(getattr(palm.layers[1], name).weight))
     int8.dequantized(palm.layers[1].proj_in.weight, palm.layers[1].proj_in.scale, dtype)
     buffers = decoder.Decoder(palm.config, batch, capacity, palm.head_weight())
     buffers.step(decoder.weights_of(palm))
 
     buffers.draw(buffers.x.new_empty(config.num_tokens, 1), buffers.x.new_empty(batch, 1))  # an edited model's step
-    q, k = (buffers.x.new_empty(batch, heads, 1, config.dim_head) for heads in (config.heads, 1))
+    q, k = (buffers.x.new_empty(batch, heads, 1, config.dim_head) for heads in (config.heads, config.kv_heads))
     with patch.object(attend, "append_and_attend", attend.append_and_attend._init_fn):  # or its fake form would run
         for window in (None, 256):
             StaticCache(buffers.store, buffers.lengths).with_history(None, 0)(q, k, k, window=window)

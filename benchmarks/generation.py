@@ -2,6 +2,7 @@
 
     python benchmarks/generation.py [--shapes 30m 1b] [--out runs/generation.json]
 
+A shape is a preset, or `smollm2` or `llama-1b`, which have random weights. For those two, pick contenders with --only.
 `ours-int8` and `ours-torchao-int8` have quantized weights, and `ours-gelu` an edited block.
 `ours-window` and `ours-experts` are the two architectures in examples/, with their default options.
 The peer has no cache and slows as a text grows, so it is timed on its first 64 tokens, which favours it.
@@ -17,20 +18,26 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import Contender, edit_block_to_gelu, peer_model, save, seconds_per_call, take_turns, transformers_model
+from harness import (
+    EXAMPLES,
+    SHAPES,
+    Contender,
+    edit_block_to_gelu,
+    peer_model,
+    save,
+    seconds_per_call,
+    take_turns,
+    transformers_model,
+)
 from torch import Tensor
 
-from palm_flash import PRESETS, PaLMConfig
+from palm_flash import PaLMConfig
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training.precision import pick_device
 from palm_flash.training.user_code import palm_class
 
 PROMPT, LONG_CONTEXT = 128, 16_384
 BANDWIDTH = 3.0e12  # bytes a second, as an H100 measures on a large copy
-EXAMPLES = {
-    "ours-window": "examples.sliding_window:SlidingPaLM",
-    "ours-experts": "examples.mixture_of_experts:MixturePaLM",
-}
 
 
 def sampler(library: str, config: PaLMConfig, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -106,16 +113,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", default=["30m", "1b"])
     parser.add_argument("--only", nargs="+", default=[*CONTENDERS, "latency"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 64], choices=[1, 64])
     parser.add_argument("--out", type=Path, default=Path("runs/generation.json"))
     args = parser.parse_args()
     contenders: dict[str, Contender] = {}
     for shape in args.shapes:
         for library, (batches, count) in CONTENDERS.items():
-            for batch in batches if library in args.only else ():
-                work = partial(throughput, library, PRESETS[shape], batch, count)
+            for batch in sorted({*batches} & {*args.batches}) if library in args.only else ():
+                work = partial(throughput, library, SHAPES[shape], batch, count)
                 contenders[f"{shape}, batch {batch}/{library}"] = work
         if "latency" in args.only:
-            contenders[f"{shape}/latency"] = partial(latencies, PRESETS[shape])
+            contenders[f"{shape}/latency"] = partial(latencies, SHAPES[shape])
     if not torch.cuda.is_available():
         small = PaLMConfig(20_000, dim=256, depth=4)
         contenders = {f"cpu/{name}": partial(throughput, name, small, 1, 512 - PROMPT) for name in ("ours", "peer")}

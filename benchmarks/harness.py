@@ -9,15 +9,26 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from palm_flash import PaLMConfig, ParallelBlock
+from palm_flash import PRESETS, PaLMConfig, ParallelBlock
 from palm_flash.training.machine import versions
 from palm_flash.training.precision import pick_device
+
+EXAMPLES = {
+    "ours-window": "examples.sliding_window:SlidingPaLM",
+    "ours-experts": "examples.mixture_of_experts:MixturePaLM",
+}
+LLAMA: dict[str, Any] = {"dim_head": 64, "parallel_block": False, "norm": "rms"}
+SHAPES = PRESETS | {  # and those of SmolLM2-135M and Llama-3.2-1B
+    "smollm2": PaLMConfig(49_152, dim=576, depth=30, heads=9, kv_heads=3, ff_dim=1536, **LLAMA),
+    "llama-1b": PaLMConfig(128_256, dim=2048, depth=16, heads=32, kv_heads=8, ff_dim=8192, **LLAMA),
+}
 
 # A generator that yields once when it is warmed up, and a second time with its figures.
 Contender = Callable[[], Iterator[dict[str, float] | None]]
@@ -93,22 +104,22 @@ def peer_model(config: PaLMConfig, flash_attn: bool) -> Any:
 
 
 def transformers_model(config: PaLMConfig) -> Any:
-    """Cohere's architecture with one key/value head is PaLM's."""
-    from transformers import CohereConfig, CohereForCausalLM
+    """Cohere's architecture with one key/value head is PaLM's. Llama's has serial blocks and RMS norm."""
+    from transformers import AutoModelForCausalLM, CohereConfig, LlamaConfig
 
-    settings = CohereConfig(
+    settings = (partial(CohereConfig, logit_scale=1.0) if config.parallel_block else LlamaConfig)(
         vocab_size=config.num_tokens,
         hidden_size=config.dim,
         intermediate_size=config.ff_width,
         num_hidden_layers=config.depth,
         num_attention_heads=config.heads,
-        num_key_value_heads=1,
-        logit_scale=1.0,
+        num_key_value_heads=config.kv_heads,
+        tie_word_embeddings=config.tie_embeddings,
         bos_token_id=None,
         eos_token_id=None,
     )
     with pick_device():
-        return CohereForCausalLM(settings)
+        return AutoModelForCausalLM.from_config(settings)
 
 
 def save(path: Path, results: dict[str, dict[str, Any]]) -> None:

@@ -5,6 +5,8 @@
 `ours` is train.py's own step with AdamW and no dropout, the arithmetic that the peers do. `ours-recipe` is the preset
 just as train.py runs it on enwik8, Muon included. `ours-compiled` has torch.compile in place of the Triton kernels.
 `ours-gelu` has an edited block, and `ours-ddp` and `ours-fsdp` run as the one rank of an NCCL group.
+`ours-window` and `ours-experts` are the two architectures in examples/. `ours-serial` and `ours-multi-head` are the
+paper's two ablations. The MFU of `ours-experts` leaves out the experts.
 `ours-own-loop` is the model in a plain PyTorch loop, as the peers are.
 Without a GPU it times forward and backward of one small shape.
 """
@@ -18,10 +20,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Contender, edit_block_to_gelu, peer_model, save, seconds_per_call, take_turns, transformers_model
+from harness import (
+    EXAMPLES,
+    Contender,
+    edit_block_to_gelu,
+    peer_model,
+    save,
+    seconds_per_call,
+    take_turns,
+    transformers_model,
+)
 
 from palm_flash import PaLM, PaLMConfig, ParallelBlock
 from palm_flash.tasks.pretrain import PretrainConfig, pretraining_loop
+from palm_flash.tasks.pretrain.config import with_model_class
 from palm_flash.tasks.pretrain.recipes import RECIPES
 from palm_flash.training.precision import peak_flops, pick_device
 
@@ -36,6 +48,14 @@ SHAPES["d12"] = replace(SHAPES["55m"], model=replace(SHAPES["55m"].model, **D12)
 def ours(config: PretrainConfig, **train: Any) -> Step:
     loop = pretraining_loop(replace(config, dropout=0.0, train=replace(config.train, weight_decay=0.1, **train)))
     return lambda: loop.train_step(0.5)
+
+
+def ablated(config: PretrainConfig, **options: Any) -> Step:
+    return ours(replace(config, model=replace(config.model, **options)), **ADAMW)
+
+
+def example(config: PretrainConfig, model_class: str) -> Step:
+    return ours(replace(with_model_class(config, model_class), model_class=model_class), **ADAMW)
 
 
 def own_loop(config: PretrainConfig, lora: bool = False) -> Step:
@@ -100,6 +120,9 @@ CONTENDERS: dict[str, tuple[Callable[[PretrainConfig], Step], tuple[str, ...]]] 
     "ours-own-loop": (own_loop, ("30m", "1b")),
     "ours-own-loop-lora": (partial(own_loop, lora=True), ("30m", "1b")),
     "ours-gelu": (edited, ("30m",)),
+    **{name: (partial(example, model_class=kind), ("30m",)) for name, kind in EXAMPLES.items()},
+    "ours-serial": (partial(ablated, parallel_block=False), ("30m",)),
+    "ours-multi-head": (partial(ablated, kv_heads=SHAPES["30m"].model.heads), ("30m",)),
     "ours-ddp": (partial(on_one_rank, parallel="ddp"), ("30m",)),
     "ours-fsdp": (partial(on_one_rank, parallel="fsdp"), ("30m",)),
     "peer": (partial(theirs, library="peer", compiled=False), ("30m", "55m")),

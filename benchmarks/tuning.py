@@ -5,7 +5,7 @@
 PAIRS is a file of hh-rlhf. Its records of under 512 tokens come in batches of 16, and padding is never counted. Ours
 runs the same 100 steps twice: while it captures their graphs, and warm. GRPO samples 64 responses of 128 tokens to 8
 of the prompts, and counts those tokens, with scoring and updates. TRL runs in bf16 with fused AdamW and no gradient
-checkpointing.
+checkpointing. A shape is a preset, or `smollm2` or `llama-1b`; all have random weights.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import Contender, save, seconds_per_call, take_turns
+from harness import SHAPES, Contender, save, seconds_per_call, take_turns
 
 from palm_flash import PaLM, RLHFTrainer
 from palm_flash.checkpoint.export import export
@@ -34,7 +34,7 @@ from palm_flash.training.loop import Loop
 from palm_flash.training.precision import pick_device
 
 LONGEST, BATCH, ROLLOUTS, NEW = 512, 16, 64, 128
-STEPS, TRL_WARMUP, TRL_STEPS = 100, 8, 24
+TRL_WARMUP, TRL_STEPS = 8, 24
 Figures = Iterator[dict[str, float] | None]
 
 
@@ -46,8 +46,10 @@ def model_and_examples(args: argparse.Namespace, shape: str, pairs: bool, **chan
             ended = [[*side, tokenizer.eos_token] for side in sides[: 1 + pairs]]
             examples.append(Example(record, prompt, ended, False))
     torch.manual_seed(0)
+    config = SHAPES[shape]  # a public model keeps its vocabulary, unless the tokenizer needs more
+    num_tokens = max(-(-tokenizer.vocab_size // 128) * 128, 0 if config.parallel_block else config.num_tokens)
     with pick_device():
-        palm = PaLM.from_preset(shape, num_tokens=-(-tokenizer.vocab_size // 128) * 128, **changes)
+        palm = PaLM.from_config(replace(config, num_tokens=num_tokens, **changes))
     palm.tokenizer, palm.metadata = tokenizer, {"end_token_trained": True}  # as after pretraining on documents
     return palm, examples
 
@@ -73,7 +75,7 @@ def ours(args: argparse.Namespace, shape: str, method: str, lora: bool) -> Figur
     loop.task.model.train()
     for _ in range(2):  # the same steps twice
         loop.step, loop.task.tokens = 0, 0
-        seconds = STEPS * seconds_per_call(partial(loop.train_step, 0.5), STEPS, 1)
+        seconds = args.steps * seconds_per_call(partial(loop.train_step, 0.5), args.steps, 1)
         speeds.append(loop.task.tokens / seconds)
     memory = {"graphs": len(loop.stepper.graphs), "peak_gib": torch.cuda.max_memory_reserved() / 2**30}
     yield {"tokens_per_second": speeds[1], "while_capturing": speeds[0], **memory}
@@ -88,9 +90,9 @@ def our_grpo(args: argparse.Namespace, shape: str, lora: bool, **options: Any) -
     prompts = [example.record.prompt for example in examples]
     options |= {"algorithm": "grpo", "actor_lora": lora, "max_new_tokens": NEW}
     trainer = RLHFTrainer(palm=palm, reward_model=even_share, prompts=prompts, **options)
-    trainer.train(100)
+    trainer.train(args.steps)
     yield None
-    before, seconds = trainer.task.tokens, seconds_per_call(partial(trainer.train, 50), 1, 1)
+    before, seconds = trainer.task.tokens, seconds_per_call(partial(trainer.train, args.steps // 2), 1, 1)
     yield {"tokens_per_second": (trainer.task.tokens - before) / seconds}
 
 
@@ -176,6 +178,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--shapes", nargs="+", default=["30m", "1b"])
     parser.add_argument("--only", nargs="+", default=[""], help="endings of names, such as ours or 1b, sft/trl")
+    parser.add_argument("--steps", type=int, default=100, help="of ours. GRPO warms up on these, and times half")
     parser.add_argument("--out", type=Path, default=Path("runs/tuning.json"))
     args = parser.parse_args()
     results: dict[str, dict[str, Any]] = {}

@@ -11,6 +11,10 @@ from palm_flash.training.parallel import FSDP_ON_CPU
 ROOT = Path(__file__).parent.parent
 # Relative error that rounding alone explains, for one attention call or a model of a few blocks.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# Every option that departs from the paper's model, with values at which a path that ignored one would show it.
+GROUPED = {"heads": 6, "kv_heads": 2, "norm": "rms", "norm_eps": 0.01, "ff_dim": 128, "tie_embeddings": False}
+GROUPED |= {"qk_rmsnorm": True, "rotary_base": 500, "rotary_scaling": (8, 1, 4, 64)}
+SERIAL = GROUPED | {"parallel_block": False}
 
 
 def relative_error(value, reference):

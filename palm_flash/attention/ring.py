@@ -34,7 +34,7 @@ def ring_attention(
     fixed_shapes: bool = False,
     compare_ranks: bool = True,
 ) -> Tensor:
-    """This rank's shard of `attend`, from its shards of q (B, H, T, D), k, v (B, 1, T, D) and the key mask (B, T).
+    """This rank's shard of `attend`, from its shards of q (B, H, T, D), k, v (B, K, T, D) and the key mask (B, T).
 
     All ranks of `group` call it together, and so with its backward pass. They first compare their arguments, so that
     a mistake raises on every rank and hangs none. That waits for the GPU: a caller that gives all ranks the same
@@ -122,7 +122,7 @@ class Ring:
     scale: float
 
     def circulate(self, kv: Tensor) -> Iterator[tuple[Tensor, layouts.Block | None]]:
-        """Each rank's keys and values (2, B, 1, T, D), its own first, and the block that this rank computes on them."""
+        """Each rank's keys and values (2, B, K, T, D), its own first, and the block that this rank computes on them."""
         for hop in range(self.ranks):
             arrival = exchange(kv, self.group) if hop < self.ranks - 1 else None
             source = (self.rank - hop) % self.ranks

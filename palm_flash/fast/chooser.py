@@ -71,7 +71,7 @@ def blocks_fallback(palm: "PaLM", device: torch.device, dtype: torch.dtype) -> s
     if cause := _switched_off(palm) or kernels.unavailable(device):
         return cause
     if not block.covers(config, dtype):
-        return "the kernels take 16 bits, a width that 128 divides, and heads of 32, 64, 128 or 256"
+        return "the kernels take 16 bits, widths that 128 divides, and heads of 32, 64, 128 or 256"
     if all(edits.block_edit(layer, config) for layer in palm.layers):
         return edits.block_edit(palm.layers[0], config) if len(palm.layers) else "there are no blocks"
     shape, stored = tuple(getattr(config, name) for name in trials.BLOCK_SHAPE), next(palm.token_emb.parameters()).dtype

@@ -20,7 +20,7 @@ from palm_flash.runtime.quantized import Int8Linear
 if TYPE_CHECKING:
     from palm_flash.palm import PaLM
 
-# What adds to the residual stream is a norm and two products. A parallel block has the first three, a serial one all.
+# A stage is a norm and two products, whose result is added to the stream. A parallel block has the first alone.
 STAGES = (("norm", "proj_in", "proj_out"), ("ff_norm", "ff_in", "ff_out"))
 
 
@@ -30,8 +30,18 @@ def stages(block: Any) -> list[tuple[Any, ...]]:
     return [(layers[norm], layers[first], layers[second]) for norm, first, second in STAGES if norm in layers]
 
 
+def stage_widths(config: PaLMConfig) -> list[tuple[int, int]]:
+    """For each stage, how many values its first product makes, and how many its second reads."""
+    qkv, HD, F = sum(config.parts[:3]), config.attn_width, config.ff_width
+    return [(qkv + 2 * F, HD + F)] if config.parallel_block else [(qkv, HD), (2 * F, F)]
+
+
+def projection_names(block: nn.Module) -> tuple[str, ...]:
+    return STAGES[0][1:] + STAGES[1][1:] * isinstance(block, SerialBlock)
+
+
 def linears(block: Any) -> list[Any]:
-    return [linear for _, *pair in stages(block) for linear in pair]
+    return [block._modules[name] for name in projection_names(block)]
 
 
 def model_edit(palm: "PaLM", int8: bool = False) -> str | None:
@@ -93,9 +103,8 @@ def block_edit(block: Any, config: PaLMConfig) -> str | None:
 
 
 def weights_edit(block: Any, config: PaLMConfig, int8: bool = False) -> str | None:
-    C, HD, F, gain = config.dim, config.attn_width, config.ff_width, block.qk_gain
-    qkv = HD + 2 * config.kv_width
-    shapes = [(qkv + 2 * F, C), (C, HD + F)] if config.parallel_block else [(qkv, C), (C, HD), (2 * F, C), (C, F)]
+    shapes = [shape for made, read in stage_widths(config) for shape in ((made, config.dim), (config.dim, read))]
+    gain = block.qk_gain
     for linear, shape in zip(linears(block), shapes):
         kind = type(linear) if getattr(type(linear), "trains_in_fp8", False) else nn.Linear
         parts = int8_parts(linear) if int8 else None

@@ -14,15 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from palm_flash.attention.reference import reference_attention
-from palm_flash.fast import kernels
+from palm_flash.fast import edits, kernels
 from palm_flash.fast.train import block, loss
 from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.block import ParallelBlock
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.rotary import rotary_table
+from palm_flash.layers.serial_block import SerialBlock
 
 TOLERANCE = 0.06  # of the relative error, which rounding to 16 bits explains
-BLOCK_SHAPE = ("dim", "heads", "dim_head", "ff_mult", "qk_rmsnorm")  # the options that a block's kernels depend on
+BLOCK_SHAPE = (  # the options that a block's kernels depend on
+    *("dim", "heads", "kv_heads", "dim_head", "ff_mult", "ff_dim"),
+    *("qk_rmsnorm", "parallel_block", "norm", "norm_eps"),
+)
 
 _results: dict[tuple, str | None] = {}
 
@@ -51,8 +55,8 @@ def block_trial(
     """A block of this `BLOCK_SHAPE`, which computes in `dtype` and has `stored` weights."""
     config = PaLMConfig(num_tokens=1, depth=1, **dict(zip(BLOCK_SHAPE, shape)))
     with device:
-        layer = ParallelBlock(config).to(stored)
-    for linear in (layer.proj_in, layer.proj_out):
+        layer = (ParallelBlock if config.parallel_block else SerialBlock)(config).to(stored)
+    for linear in edits.linears(layer):
         nn.init.normal_(linear.weight, std=linear.in_features**-0.5)
     x = torch.randn(2, 16, config.dim, device=device).to(dtype).requires_grad_()
     rotary = rotary_table(config, torch.arange(16, device=device), 16, dtype)

@@ -12,8 +12,8 @@ from palm_flash.attention import flash_attn
 HALF = (torch.bfloat16, torch.float16)
 
 
-def inputs(T, S, D=32, B=3, H=4, device="cpu", dtype=torch.float32):
-    shapes = (B, H, T, D), (B, 1, S, D), (B, 1, S, D)
+def inputs(T, S, D=32, B=3, H=4, device="cpu", dtype=torch.float32, K=1):
+    shapes = (B, H, T, D), (B, K, S, D), (B, K, S, D)
     return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
 
 
@@ -55,6 +55,25 @@ def test_the_reference_is_textbook_attention(causal, kind):
     for T, S in [(6, 6), (3, 8), (8, 3)]:
         qkv, mask = inputs(T, S, dtype=torch.float64), key_mask(kind, S)
         assert relative_error(attend(*qkv, causal, mask, backend="reference"), textbook(*qkv, causal, mask)) < 1e-12
+
+
+@pytest.mark.parametrize("K", [2, 6])
+@pytest.mark.parametrize("backend", ["auto", "math", "reference"])
+def test_each_key_head_serves_its_own_group_of_queries(device, backend, K):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    for T, kind, (causal, window) in itertools.product((9, 3, 1), ("none", "holes"), ((0, None), (1, None), (1, 4))):
+        (q, k, v), mask = inputs(T, 9, H=6, K=K, device=device, dtype=dtype), key_mask(kind, 9)
+        groups = zip(*(t.detach().cpu().double().chunk(K, dim=1) for t in (q, k, v)))
+        expected = torch.cat([textbook(*group, causal, mask, window) for group in groups], dim=1)
+        out = attend(q, k, v, bool(causal), mask, backend=backend, window=window)
+        assert relative_error(out, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient", "varlen"])
+def test_each_gpu_kernel_takes_grouped_heads(backend):
+    qkv, padded = inputs(256, 256, 64, H=9, K=3, device="cuda", dtype=torch.bfloat16), backend == "varlen"
+    assert_matches_float64(qkv, not padded, key_mask("holes" if padded else "none", 256), backend)
 
 
 @pytest.mark.parametrize("kind", ["none", "right", "left", "holes"])

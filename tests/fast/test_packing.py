@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import TOLERANCE, relative_error, small_palm
+from support import SERIAL, TOLERANCE, relative_error, small_palm
 
 from palm_flash import RewardModel
 from palm_flash.layers.sequences import Packing
@@ -36,9 +36,9 @@ def test_packed_rows_give_the_states_and_gradients_of_padded_ones(device, option
     assert max(map(relative_error, *results)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_a_shared_prompt_is_run_once_and_gives_the_same(device, pieces):
-    dtype, palm = torch.bfloat16 if device.type == "cuda" else torch.float32, small_palm(**SHAPE).to(device)
+@pytest.mark.parametrize(("pieces", "options"), [(1, {}), (2, {}), (1, SERIAL | {"tie_embeddings": True})])
+def test_a_shared_prompt_is_run_once_and_gives_the_same(device, pieces, options):
+    dtype, palm = torch.bfloat16 if device.type == "cuda" else torch.float32, small_palm(**SHAPE | options).to(device)
     rows = [(p, r) for p, _ in random_rows(3, 200)[:3] for _, r in random_rows(3, 40)]  # with an empty response each
     whole = batches.pad(rows, device, pieces=pieces)
     marks = (whole[name].cpu().numpy() for name in ("mask", "prompt_mask"))
@@ -85,12 +85,12 @@ class Responses(Task):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lora", [False, True])
-def test_packed_and_graphed_tuning_follows_the_plain_path_with_bounded_graphs(lora, monkeypatch):
+@pytest.mark.parametrize(("lora", "options"), [(False, {}), (True, {}), (False, SERIAL | {"dim": 192})])
+def test_packed_and_graphed_tuning_follows_the_plain_path_with_bounded_graphs(lora, options, monkeypatch):
     monkeypatch.setattr("palm_flash.training.step.MAX_GRAPHS", 3)
     monkeypatch.setattr("palm_flash.training.optimizer.COMPILED_FROM", 1)
     monkeypatch.setattr("palm_flash.training.optimizer.LARGE", 10_000)
-    palm = small_palm(**SHAPE, finetune_scopes=("a",) * lora).cuda()
+    palm = small_palm(**SHAPE | options, finetune_scopes=("a",) * lora).cuda()
     if lora:
         palm.default_scope = "a"
         palm.requires_grad_(False).finetune_modules.requires_grad_()

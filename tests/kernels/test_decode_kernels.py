@@ -1,34 +1,40 @@
 import pytest
 import torch
-from support import TOLERANCE, chi_square_excess, relative_error, small_palm
+from support import GROUPED, SERIAL, TOLERANCE, chi_square_excess, relative_error, small_palm
 
-from palm_flash import attend
+from palm_flash import attend, fast
 from palm_flash.fast.decode import serve as graph
 from palm_flash.fast.decode.own_decoder import StaticCache
 from palm_flash.generation.loop import Request
 from palm_flash.generation.sampling import Sampling, probabilities
-from palm_flash.runtime.quantized import Int8Linear
+from palm_flash.tasks.shared.quantization import quantize
+
+CASES = [  # rows, the prompt's length, the cache's capacity, and options
+    (1, 5, 256, {"embed_scale": 8.0}),
+    (1, 300, 1024, {"finetune_scopes": ("a",)}),
+    (1, 9, 256, {"int8": True}),
+    (3, 9, 256, {"int8": True}),
+    (3, 140, 512, {"qk_rmsnorm": True, "rotary_xpos_scale_base": 512}),
+]
+ABLATED_CASES = [
+    (1, 300, 512, SERIAL | {"finetune_scopes": ("a",)}),
+    (2, 9, 256, SERIAL),
+    (2, 270, 512, GROUPED | {"ff_dim": 2304, "depth": 1}),
+    *((rows, 9, 256, SERIAL | {"int8": True, "depth": 1}) for rows in (1, 2)),
+]
 
 
 @pytest.mark.parametrize(
-    ("rows", "length", "capacity", "options"),
-    [
-        (1, 5, 256, {"embed_scale": 8.0}),
-        (1, 300, 1024, {"finetune_scopes": ("a",)}),
-        (1, 9, 256, {"int8": True}),
-        (3, 9, 256, {"int8": True}),
-        (3, 140, 512, {"qk_rmsnorm": True, "rotary_xpos_scale_base": 512}),
-    ],
+    ("half", "rows", "length", "capacity", "options"),
+    [*((False, *case) for case in CASES), *((True, *case) for case in CASES + ABLATED_CASES)],
 )
-@pytest.mark.parametrize("half", [False, True])
 def test_decoded_logits_equal_a_full_pass(device, kernel_dtype, half, rows, length, capacity, options, monkeypatch):
     dtype = kernel_dtype if half else torch.float32
     if device.type == "cpu":  # the interpreter takes its time for each program
         monkeypatch.setattr("palm_flash.fast.decode.kernels.gemv.tile", lambda K, size, kind: (32, 64, 1))
-    palm = small_palm(dim=48, heads=3, **{k: v for k, v in options.items() if k != "int8"})
+    palm = small_palm(**{"dim": 48, "heads": 3} | {k: v for k, v in options.items() if k != "int8"})
     palm = palm.to(device, dtype).requires_grad_(False)
-    for block in palm.layers if "int8" in options else ():
-        block.proj_in, block.proj_out = (Int8Linear.from_weight(p.weight) for p in (block.proj_in, block.proj_out))
+    palm = quantize(palm) if "int8" in options else palm
     palm.default_scope = next(iter(palm.finetune_modules), None)
     prompt, mask = torch.randint(50, (rows, length), device=device), torch.rand(rows, length, device=device) > 0.2
     weights = graph.Decoders().prepare(palm.decode_weights(), palm.adapters(), dtype)
@@ -51,6 +57,22 @@ def test_wide_models_and_long_caches_decode_the_logits_of_a_full_pass(rows, leng
     (decoder,) = graph._idle[palm].by_shape.values()
     expected = palm.float()(torch.cat((prompt, new[:, :-1]), dim=1))[:, -1]
     assert relative_error(decoder.logits, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "dim", "kv_heads", "ff_dim"), [(1, 576, 3, 1536), (1, 2048, 8, 8192), (64, 576, 3, 1536)]
+)
+def test_public_shapes_decode_the_logits_of_a_full_pass(rows, dim, kv_heads, ff_dim):
+    shape = {"dim": dim, "heads": dim // 64, "kv_heads": kv_heads, "dim_head": 64, "ff_dim": ff_dim}
+    with torch.device("cuda"):
+        palm = small_palm(**shape, parallel_block=False, norm="rms").bfloat16().requires_grad_(False)
+        prompt = torch.randint(50, (rows, 600))
+    assert "own code" not in str(fast.describe(palm, prompt.device, torch.bfloat16, decoding=True))
+    new = palm.generate(prompt=prompt, max_new_tokens=40)
+    (decoder,) = graph._idle[palm].by_shape.values()
+    expected = palm.float()(torch.cat((prompt, new[:, :-1]), dim=1))[:, -1]
+    assert relative_error(decoder.logits, expected) < TOLERANCE[torch.bfloat16]
 
 
 def draw(logits, rows, sampling):
@@ -95,10 +117,11 @@ def test_the_sharpest_settings_are_greedy(device, kernel_dtype, sampling):
     assert (draw(logits, 2, sampling) == logits.argmax()).all()
 
 
-@pytest.mark.parametrize("window", [None, 1, 4])
-def test_an_edited_models_step_attends_as_the_plain_cache_does(device, kernel_dtype, window):
-    store, lengths = torch.randn(1, 2, 2, 16, 32, device=device), torch.tensor([9, 2], device=device).int()
-    q, k, v = (torch.randn(2, heads, 1, 32, device=device) for heads in (3, 1, 1))
+@pytest.mark.parametrize(("window", "K"), [(None, 1), (1, 1), (4, 1), (4, 2)])
+def test_an_edited_models_step_attends_as_the_plain_cache_does(device, kernel_dtype, window, K):
+    store, lengths = torch.randn(1, 2, 2, 16, K * 32, device=device), torch.tensor([9, 2], device=device).int()
+    q, k, v = (torch.randn(2, heads, 1, 32, device=device) for heads in (3 * K, K, K))
     out = StaticCache(store, lengths).with_history(None, 0)(q, k, v, window=window)
     real = torch.arange(16, device=device) <= lengths[:, None]
-    assert relative_error(out, attend(q, *store[0, :, :, None], True, real, backend="reference", window=window)) < 1e-5
+    k, v = store[0].unflatten(3, (K, 32)).transpose(2, 3)
+    assert relative_error(out, attend(q, k, v, True, real, backend="reference", window=window)) < 1e-5

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from support import TOLERANCE, relative_error, small_palm
+from support import SERIAL, TOLERANCE, relative_error, small_palm
 
+from palm_flash.fast import edits
 from palm_flash.fast.train.fp8 import Fp8Linear
 
 float8 = pytest.importorskip("torchao.float8")
@@ -42,14 +43,15 @@ def test_every_byte_of_both_layouts_is_rounded_as_pytorch_rounds(source, dtype):
         assert torch.equal(transposed.view(torch.uint8)[:, : len(x)], expected.T)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_fused_block_notes_the_true_peaks(device, kernel_dtype, checkpointing, monkeypatch):
+@pytest.mark.parametrize(("checkpointing", "serial"), [(False, False), (True, False), (False, True)])
+def test_the_fused_block_notes_the_true_peaks(device, kernel_dtype, checkpointing, serial, monkeypatch):
     from palm_flash.fast.train.kernels import fp8
 
-    palm = small_palm(dim=128, heads=3, dim_head=32, ff_mult=2, ff_dropout=0.1).to(device, kernel_dtype)
+    options = SERIAL if serial else {"heads": 3, "ff_mult": 2}
+    palm = small_palm(dim=128, dim_head=32, ff_dropout=0.1, **options).to(device, kernel_dtype)
     palm.activation_checkpointing = checkpointing
-    for block in palm.layers:
-        block.proj_in.__class__ = block.proj_out.__class__ = type("Fp8", (torch.nn.Linear,), {"trains_in_fp8": True})
+    for linear in (linear for block in palm.layers for linear in edits.linears(block)):
+        linear.__class__ = type("Fp8", (torch.nn.Linear,), {"trains_in_fp8": True})
     calls, quantize = [], fp8.quantize
 
     def checked(x, dtype, peak=None):
@@ -60,7 +62,8 @@ def test_the_fused_block_notes_the_true_peaks(device, kernel_dtype, checkpointin
 
     monkeypatch.setattr(fp8, "quantize", checked)
     palm(torch.randint(50, (2, 20), device=device), return_loss=True).backward()
-    assert calls.count(torch.float8_e5m2) == 2 and calls.count(torch.float8_e4m3fn) == 2 + 2 * checkpointing
+    assert calls.count(torch.float8_e5m2) == 2 + 2 * serial
+    assert calls.count(torch.float8_e4m3fn) == 2 + 2 * checkpointing
 
 
 @pytest.mark.parametrize("learns", [True, False])

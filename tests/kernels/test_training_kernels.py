@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import TOLERANCE, relative_error, small_palm
+from support import GROUPED, SERIAL, TOLERANCE, relative_error, small_palm
 
 from palm_flash import attend
 from palm_flash.fast import chooser, kernels, trials
@@ -24,6 +24,8 @@ SHAPE = {"dim": 128, "heads": 3, "dim_head": 32, "ff_mult": 2}
         ({}, False),
         ({"finetune_scopes": ("a",)}, True),
         ({"qk_rmsnorm": True, "rotary_xpos_scale_base": 64, "z_loss": 0.01}, True),
+        (SERIAL | {"dim": 192, "finetune_scopes": ("a",), "depth": 1}, True),
+        (GROUPED | {"norm": "layer", "depth": 1}, False),
         pytest.param(
             {"dim": 640, "dim_head": 256, "qk_rmsnorm": True, "embed_scale": 8.0}, True, marks=pytest.mark.gpu
         ),
@@ -42,7 +44,7 @@ def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, au
     with torch.autocast(device.type, kernel_dtype, enabled=autocast):
         loss = palm.summed_loss(tokens)[0]
     expected = exact.summed_loss(tokens)[0]
-    assert calls[-2:] == list(palm.layers)
+    assert calls[-len(palm.layers) :] == list(palm.layers)
     (loss + expected).backward()
     assert relative_error(loss, expected) < TOLERANCE[kernel_dtype] / 10
     for (name, weight), reference in zip(palm.named_parameters(), exact.parameters()):
@@ -50,15 +52,16 @@ def test_the_fused_model_matches_plain_float64(device, kernel_dtype, options, au
         assert relative_error(weight.grad, reference.grad) < TOLERANCE[kernel_dtype], name
 
 
-@pytest.mark.parametrize("options", [{"ff_mult": 1}, {"ff_mult": 3, "heads": 1, "dim_head": 64}])
+@pytest.mark.parametrize("options", [{"ff_mult": 1}, {"ff_mult": 3, "heads": 1, "dim_head": 64}, SERIAL])
 def test_the_trial_passes_a_block_of_any_shape_that_the_kernels_cover(device, kernel_dtype, options):
     palm = small_palm(**SHAPE | options).to(device)
     with torch.no_grad():
         assert chooser.blocks_fallback(palm, palm.norm.weight.device, kernel_dtype) is None
 
 
-def test_int8_layers_are_fused_where_no_gradient_is_taken(device, kernel_dtype, monkeypatch):
-    palm = quantize(small_palm(**SHAPE, depth=1).to(device, kernel_dtype), "int8")
+@pytest.mark.parametrize("options", [{}, SERIAL])
+def test_int8_layers_are_fused_where_no_gradient_is_taken(device, kernel_dtype, options, monkeypatch):
+    palm = quantize(small_palm(**SHAPE | options, depth=1).to(device, kernel_dtype), "int8")
     tokens, calls, block = torch.randint(50, (2, 8), device=device), [], fused.block
     monkeypatch.setattr(fused, "block", lambda layer, *args, **step: calls.append(layer) or block(layer, *args, **step))
     plain = palm(tokens)
@@ -88,9 +91,10 @@ def test_swiglu_dropout_is_even_and_the_backward_pass_drops_the_same(device, ker
         assert relative_error(value, reference) < TOLERANCE[kernel_dtype]
 
 
-def test_residual_dropout_drops_what_the_plain_block_drops(device, kernel_dtype, monkeypatch):
-    palm, tokens = small_palm(**SHAPE, residual_dropout=0.3).to(device, kernel_dtype), torch.randint(50, (2, 32))
-    gradients = []
+@pytest.mark.parametrize("options", [{}, SERIAL | {"depth": 1}])
+def test_residual_dropout_drops_what_the_plain_block_drops(device, kernel_dtype, options, monkeypatch):
+    palm = small_palm(**SHAPE | options, residual_dropout=0.3).to(device, kernel_dtype)
+    tokens, gradients = torch.randint(50, (2, 32)), []
     for least in (1, 10**9):
         monkeypatch.setattr(chooser, "MIN_TOKENS", least)
         torch.manual_seed(1)
@@ -136,13 +140,13 @@ def test_muon_on_symmetric_products_is_close_to_exact_arithmetic(device, kernel_
     assert relative_error(ours, exact) < 0.05 and not stack[:, :, :64].any()
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.25])
-def test_swiglu_inside_the_products_equals_swiglu_between_them(device, kernel_dtype, dropout, monkeypatch):
+@pytest.mark.parametrize(("dropout", "options"), [(0.0, {}), (0.25, {}), (0.25, SERIAL | {"dim": 192})])
+def test_swiglu_inside_the_products_equals_swiglu_between_them(device, kernel_dtype, dropout, options, monkeypatch):
     if device.type == "cuda" and not kernels.has_tma(torch.ones(1, device=device, dtype=kernel_dtype)):
         pytest.skip("needs sm90")
     pytest.importorskip("triton.tools.tensor_descriptor")
-    layer = small_palm(**SHAPE, ff_dropout=dropout).to(device, kernel_dtype).layers[0]
-    x, upstream = (torch.randn(2, 70, 128).to(device, kernel_dtype).requires_grad_() for _ in range(2))
+    layer = small_palm(**SHAPE | options, ff_dropout=dropout).to(device, kernel_dtype).layers[0]
+    x, upstream = (torch.randn(2, 70, layer.config.dim).to(device, kernel_dtype).requires_grad_() for _ in range(2))
     rotary, results = rotary_table(layer.config, torch.arange(70, device=device), 70, kernel_dtype), []
     for inside in (True, False):
         monkeypatch.setattr(kernels, "has_tma", lambda x, inside=inside: inside)

@@ -1,11 +1,11 @@
 """Decoding on Triton kernels in a CUDA graph. It equals `PaLM.next_logits` with a cache, and the sampler.
 
-A layer is four kernels. A graph holds addresses, so all that changes between
+A parallel block is four kernels, and a serial one five or eight. A graph holds addresses, so all that changes between
 steps or calls lives in the buffers of a `Decoder`.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from palm_flash.fast import edits, graphs
 from palm_flash.layers.cache import KVCache
-from palm_flash.layers.config import QK_NORM_EPS, PaLMConfig
+from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.lora import Adapter
 from palm_flash.layers.rotary import rotary_table
 
@@ -39,18 +39,23 @@ class Layer(NamedTuple):
 
 class Weights(NamedTuple):
     embedding: Tensor
-    layers: list[Layer]
+    layers: list[Layer]  # one for each stage, so two for a serial block
     gain: Tensor
+    untied: Tensor | None = None
+
+    @property
+    def output(self) -> Tensor:
+        return self.embedding if self.untied is None else self.untied
 
 
 def weights_of(palm: "PaLM") -> Weights:
     layers = []
     for block in palm.layers:
-        (proj_in, in_scale), (proj_out, out_scale) = (
-            edits.int8_parts(linear) or (linear.weight, None) for linear in (block.proj_in, block.proj_out)
-        )
-        layers.append(Layer(block.norm.weight, proj_in, block.qk_gain, proj_out, in_scale, out_scale))
-    return Weights(palm.token_emb.weight, layers, palm.norm.weight)
+        for norm, *linears in edits.stages(block):
+            (proj_in, in_scale), (proj_out, out_scale) = (edits.int8_parts(m) or (m.weight, None) for m in linears)
+            layers.append(Layer(norm.weight, proj_in, block.qk_gain, proj_out, in_scale, out_scale))
+    untied = None if palm.config.tie_embeddings else palm.output_emb.weight
+    return Weights(palm.token_emb.weight, layers, palm.norm.weight, untied)
 
 
 def readable(weights: Weights, adapters: Sequence[Adapter | None], dtype: torch.dtype, copies: dict) -> Weights:
@@ -65,14 +70,16 @@ def readable(weights: Weights, adapters: Sequence[Adapter | None], dtype: torch.
         copies[key] = old[key] if key in old else weight.new_empty(weight.shape, dtype=dtype)
         return copies[key].copy_(weight if scale is None else weight * scale[:, None]), None
 
-    layers = []
-    for i, (layer, adapter) in enumerate(zip(weights.layers, adapters)):
+    layers, stages = [], len(weights.layers) // len(adapters)
+    for i, layer in enumerate(weights.layers):
+        adapter = None if i % stages else adapters[i // stages]
         proj_in, in_scale = ready((i, "in"), layer.proj_in, layer.in_scale, adapter is not None)
         proj_out, out_scale = ready((i, "out"), layer.proj_out, layer.out_scale, adapter is not None)
         if adapter is not None:
             adapter.merge_into(proj_in, proj_out)
         layers.append(Layer(layer.gain, proj_in, layer.qk_gain, proj_out, in_scale, out_scale))
-    return Weights(ready("embedding", weights.embedding, None, False)[0], layers, weights.gain)
+    untied = None if weights.untied is None else ready("untied", weights.untied, None, False)[0]
+    return Weights(ready("embedding", weights.embedding, None, False)[0], layers, weights.gain, untied)
 
 
 class Buffers:
@@ -80,7 +87,7 @@ class Buffers:
 
     def __init__(self, config: PaLMConfig, batch: int, capacity: int, like: Tensor) -> None:
         self.config = config
-        self.store = like.new_zeros(config.depth, 2, batch, capacity, config.dim_head)
+        self.store = like.new_zeros(config.depth, 2, batch, capacity, config.kv_width)
         self.x, self.logits = like.new_zeros(batch, config.dim), like.new_zeros(batch, config.num_tokens)
         self.tokens = like.new_zeros(batch, capacity, dtype=torch.int64)
         self.logprobs = like.new_zeros(batch, capacity, dtype=torch.float32)
@@ -138,10 +145,10 @@ class Decoder(Buffers):
         from palm_flash.fast.decode.kernels.decode import scratch
 
         super().__init__(config, batch, capacity, like)
-        self.proj = like.new_zeros(batch, sum(config.parts))
-        self.hidden = like.new_zeros(batch, config.attn_width + config.ff_width)
+        K = config.kv_heads
+        self.between = [(like.new_zeros(batch, a), like.new_zeros(batch, b)) for a, b in edits.stage_widths(config)]
         self.rotary = like.new_zeros(capacity, 3, config.dim_head // 2, dtype=torch.float32)
-        self.scratch = scratch(batch, capacity, config.heads, config.dim_head, like.device)
+        self.scratch = scratch(batch * K, capacity, config.heads // K, config.dim_head, like.device)
         self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}
         self.prefills: dict[tuple, graphs.Graphs] = {}
         self.has_rotary = False
@@ -195,43 +202,58 @@ class Decoder(Buffers):
             self._step_one(weights) if len(self.x) == 1 else self._step_many(weights)
             self.draw(weights.embedding, self.x)
 
+    def _stages(self, weights: Weights) -> Iterator[tuple[Layer, Tensor | None, Tensor, Tensor]]:
+        """Each with its cache, which a serial block's feed-forward lacks, and the buffers between its products."""
+        for i, layer in enumerate(weights.layers):
+            block, stage = divmod(i, len(self.between))
+            yield layer, None if stage else self.store[block], *self.between[stage]
+
     def _step_one(self, weights: Weights) -> None:
-        """Attention is all latency, so the feed-forward's weights, which do not depend on it, are read meanwhile."""
+        """Attention is all latency, so the weights that follow it are read meanwhile: all, in a parallel block."""
         from palm_flash.fast.decode.kernels.gemv import project_gated, project_normed, project_onto
 
-        x, gated, qkv = self.x, self.hidden[:, self.config.attn_width :], sum(self.config.parts[:3])
-        for layer, store in zip(weights.layers, self.store):
+        x, config, eps, rms = self.x, self.config, self.config.norm_eps, self.config.norm == "rms"
+        for layer, store, proj, hidden in self._stages(weights):
+            qkv = 0 if store is None else sum(config.parts[:3])
             scales = (None, None) if layer.in_scale is None else (layer.in_scale[:qkv], layer.in_scale[qkv:])
-            project_normed(x, layer.gain, layer.proj_in[:qkv], self.proj, PaLMConfig.norm_eps, scales[0])
-            self._attend(layer, store, gates=False)
-            project_gated(x, layer.gain, layer.proj_in[qkv:], gated, PaLMConfig.norm_eps, scales[1])
-            project_onto(self.hidden, layer.proj_out, x, layer.out_scale)
-        project_normed(x, weights.gain, weights.embedding, self.logits, PaLMConfig.norm_eps)
+            if store is not None:
+                project_normed(x, layer.gain, layer.proj_in[:qkv], proj, eps, scales[0], rms)
+                self._attend(layer, store, proj, hidden, gates=False)
+            if len(layer.proj_in) > qkv:
+                gated = hidden[:, -config.ff_width :]
+                project_gated(x, layer.gain, layer.proj_in[qkv:], gated, eps, scales[1], rms, waits=store is None)
+            project_onto(hidden, layer.proj_out, x, layer.out_scale)
+        project_normed(x, weights.gain, weights.output, self.logits, eps, rms=rms)
 
     def _step_many(self, weights: Weights) -> None:
         """The output projection is a long sum with few outputs, which leaves most of the GPU idle unless it is cut."""
         from palm_flash.fast.kernels.int8 import project_int8
         from palm_flash.fast.kernels.norm import add_and_norm
+        from palm_flash.fast.train.kernels.swiglu import swiglu
 
-        pending = None  # the last block's output, in slices that are yet to be added to x
-        for layer, store in zip(weights.layers, self.store):
-            normed = add_and_norm(self.x, pending, layer.gain, PaLMConfig.norm_eps)
+        eps, rms = self.config.norm_eps, self.config.norm == "rms"
+        pending = None  # the last stage's output, in slices that are yet to be added to x
+        for layer, store, proj, hidden in self._stages(weights):
+            normed = add_and_norm(self.x, pending, layer.gain, eps, rms)
             if layer.in_scale is None:
-                torch.mm(normed, layer.proj_in.T, out=self.proj)
+                torch.mm(normed, layer.proj_in.T, out=proj)
             else:
-                project_int8(normed, layer.proj_in, layer.in_scale, self.proj[None])
-            self._attend(layer, store, gates=True)
+                project_int8(normed, layer.proj_in, layer.in_scale, proj[None])
+            if store is None:
+                hidden = swiglu(proj, proj[:, :0], self.config.ff_width, 0.0, self.seed)
+            else:
+                self._attend(layer, store, proj, hidden, gates=True)
             if layer.out_scale is None:
-                slices = 1 if self.hidden.shape[1] % SLICES else SLICES
-                hidden, weight = (t.unflatten(1, (slices, -1)).transpose(0, 1) for t in (self.hidden, layer.proj_out))
+                slices = 1 if hidden.shape[1] % SLICES else SLICES
+                hidden, weight = (t.unflatten(1, (slices, -1)).transpose(0, 1) for t in (hidden, layer.proj_out))
                 pending = torch.bmm(hidden, weight.mT)
             else:
                 pending = self.x.new_empty(4 * SLICES, *self.x.shape)
-                project_int8(self.hidden, layer.proj_out, layer.out_scale, pending)
-        torch.mm(add_and_norm(self.x, pending, weights.gain, PaLMConfig.norm_eps), weights.embedding.T, out=self.logits)
+                project_int8(hidden.contiguous(), layer.proj_out, layer.out_scale, pending)
+        torch.mm(add_and_norm(self.x, pending, weights.gain, eps, rms), weights.output.T, out=self.logits)
 
-    def _attend(self, layer: Layer, store: Tensor, gates: bool) -> None:
+    def _attend(self, layer: Layer, store: Tensor, proj: Tensor, hidden: Tensor, gates: bool) -> None:
         from palm_flash.fast.decode.kernels.decode import attend_and_gate
 
         cached = store, self.lengths, self.rotary
-        attend_and_gate(self.proj, self.hidden, *cached, layer.qk_gain, QK_NORM_EPS, *self.scratch, gates)
+        attend_and_gate(proj, hidden, *cached, layer.qk_gain, self.config.qk_norm_eps, *self.scratch, gates)

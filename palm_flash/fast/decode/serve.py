@@ -51,8 +51,8 @@ class Decoders:
     def prepare(self, weights: Weights, adapters: Sequence[Adapter | None], dtype: torch.dtype) -> Weights:
         """`readable` weights. The decoders are dropped if one has moved."""
         weights = readable(weights, adapters, dtype, self.copies)
-        tensors = [weights.embedding, weights.gain, *(t for layer in weights.layers for t in layer if t is not None)]
-        addresses = tuple((t.data_ptr(), t.dtype) for t in tensors)
+        tensors = [weights.embedding, weights.untied, weights.gain, *(t for layer in weights.layers for t in layer)]
+        addresses = tuple((t.data_ptr(), t.dtype) for t in tensors if t is not None)
         if addresses != self.addresses:
             self.addresses, self.by_shape = addresses, {}
         return weights

@@ -18,9 +18,9 @@ from palm_flash.fast.graphs import Branch
 
 @dataclass
 class Pass:
-    """What the two products of one call of a block share."""
+    """What the two products of one stage of a block share."""
 
-    width: int  # of the feed-forward
+    width: int  # of the feed-forward; 0 in a serial block's attention, which has no `proj` by the second product
     dropout: float
     seed: Tensor
     branch: Branch
@@ -38,7 +38,8 @@ class ProjectIn(torch.autograd.Function):
             from palm_flash.fast.train.kernels.gated import project_and_gate
 
             proj, qkv = x.new_empty(len(x), len(weight)), len(weight) - 2 * shared.width
-            torch.mm(x, weight[:qkv].T, out=proj[:, :qkv])
+            if qkv:
+                torch.mm(x, weight[:qkv].T, out=proj[:, :qkv])
             # Attention goes on meanwhile, and `ProjectOut` joins.
             shared.branch.fork(partial(project_and_gate, x, weight[qkv:], proj[:, qkv:], shared.dropout, shared.seed))
         else:
@@ -61,19 +62,21 @@ class ProjectOut(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, total: Tensor | None, proj: Tensor, attended: Tensor, master: Tensor, weight: Tensor,
+        ctx: Any, total: Tensor | None, proj: Any, attended: Tensor, master: Tensor, weight: Tensor,
         A: Tensor | None, B: Tensor | None, shared: Pass,
     ) -> Tensor:  # fmt: skip
         from palm_flash.fast.train.kernels.swiglu import swiglu
 
-        hidden = swiglu(proj, attended, shared.width, shared.dropout, shared.seed, is_gated=shared.gates_inside)
+        hidden = attended
+        if shared.width:
+            hidden = swiglu(proj, attended, shared.width, shared.dropout, shared.seed, is_gated=shared.gates_inside)
         shared.branch.join()
         if total is None:
             total = hidden @ weight.T
         else:
             ctx.mark_dirty(total.addmm_(hidden, weight.T))
-        ctx.save_for_backward(proj, weight, *_add_lora(total, attended, A, B))
-        ctx.shared, ctx.is_wider = shared, master.dtype != proj.dtype
+        ctx.save_for_backward(proj if shared.width else attended, weight, *_add_lora(total, attended, A, B))
+        ctx.shared, ctx.is_wider = shared, master.dtype != hidden.dtype
         return total
 
     @staticmethod
@@ -83,8 +86,10 @@ class ProjectOut(torch.autograd.Function):
 
         (proj, weight, *lora), shared, d_out = ctx.saved_tensors, ctx.shared, d_out.contiguous()
         F = shared.width
-        hidden, HD = proj[:, -F - weight.shape[1] : -F], weight.shape[1] - F
-        if shared.gates_inside:
+        hidden, HD = proj[:, -F - weight.shape[1] : -F] if F else proj, weight.shape[1] - F
+        if not F:
+            d_proj, d_attended = None, d_out @ weight
+        elif shared.gates_inside:
             from palm_flash.fast.train.kernels.gated import project_and_gate_backward
 
             d_proj = torch.empty_like(proj)  # the q, k and v columns are left for attention's gradient

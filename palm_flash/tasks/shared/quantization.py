@@ -1,6 +1,6 @@
-"""Quantizing the two projections of every block, which hold nearly all of a model's weights.
+"""Quantizing the projections of every block, which hold nearly all of a model's weights.
 
-The embedding stays in floats, as it is also the output matrix; so do norms and LoRA adapters.
+The embedding and the output matrix stay in floats; so do norms and LoRA adapters.
 """
 
 import logging
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from palm_flash.checkpoint.swapped import is_quantized
 from palm_flash.extras import require
+from palm_flash.fast.edits import projection_names
 from palm_flash.palm import PaLM
 from palm_flash.runtime.quantized import Int8Linear, float_matrix
 from palm_flash.training.precision import pick_dtype
 
 Method = Literal["int8", "torchao-int8", "torchao-int4", "torchao-fp8", "bnb-int8", "bnb-nf4"]
-PROJECTIONS = ("proj_in", "proj_out")
 
 _logged: set[str] = set()
 
@@ -25,7 +25,7 @@ def quantize(palm: PaLM, method: Method = "int8", device: torch.device | None = 
     """Quantize `palm` in place. Given a `device`, it moves there a layer at a time, so the floats never have to fit."""
     if method not in get_args(Method):
         raise ValueError(f"no quantization {method!r}; choose from {', '.join(get_args(Method))}")
-    places = [(block, name) for block in palm.layers.children() for name in PROJECTIONS]
+    places = _places(palm)
     for block, name in places:
         layer = getattr(block, name, None)
         if type(layer) is not nn.Linear or layer.bias is not None or is_quantized(layer):
@@ -40,11 +40,14 @@ def quantize(palm: PaLM, method: Method = "int8", device: torch.device | None = 
 def dequantize(palm: PaLM) -> PaLM:
     """Put the floats that they stand for in place of a model's quantized projections. Every weight can then learn."""
     dtype = palm.token_emb.weight.dtype
-    for block in palm.layers:
-        for name in PROJECTIONS:
-            if is_quantized(layer := getattr(block, name, block)):
-                setattr(block, name, _linear(float_matrix(layer, dtype).contiguous()).train(block.training))
+    for block, name in _places(palm):
+        if is_quantized(layer := getattr(block, name, block)):
+            setattr(block, name, _linear(float_matrix(layer, dtype).contiguous()).train(block.training))
     return palm
+
+
+def _places(palm: PaLM) -> list[tuple[nn.Module, str]]:
+    return [(block, name) for block in palm.layers.children() for name in projection_names(block)]
 
 
 def _layer(weight: Tensor, method: str) -> nn.Module:

@@ -1,8 +1,8 @@
 """All that lies between a block's two products, for one new token a row. Stands for `layers.block` with a `KVCache`.
 
-Some programs gate the feed-forward columns. The others attend: the H query heads are H rows of one product, so the
-cache is read once. A long cache is split among several programs (Dao et al. 2023, "Flash-Decoding"), and the last
-of them to finish merges their parts.
+Some programs gate the feed-forward columns. The others attend: the G query heads that share a key/value head are G
+rows of one product, so the cache is read once. A long cache is split among several programs (Dao et al. 2023,
+"Flash-Decoding"), and the last of them to finish merges their parts.
 """
 
 import torch
@@ -48,38 +48,41 @@ def _fold_in(
 @triton.jit
 def _between(
     proj: tl.tensor, hidden: tl.tensor, keys: tl.tensor, values: tl.tensor, lengths: tl.tensor, table: tl.tensor,
-    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, capacity: int,
-    H: tl.constexpr, D: tl.constexpr, F: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, HEADS: tl.constexpr,
+    gain: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, capacity: int, K: tl.constexpr,
+    G: tl.constexpr, D: tl.constexpr, F: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, HEADS: tl.constexpr,
     SPLITS: tl.constexpr, KEYS: tl.constexpr, GATED: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     wait(OVERLAP and not AHEAD)
     admit_next(OVERLAP)
-    row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    proj += row * ((H + 2) * D + 2 * F)
+    H: tl.constexpr = K * G
+    job, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, group = job // K, tl.program_id(0) % K
+    proj += row * ((H + 2 * K) * D + 2 * F)
     hidden += row * (H * D + F)
     if split >= SPLITS:
-        columns = (split - SPLITS) * GATED + tl.arange(0, GATED)
-        value = tl.load(proj + (H + 2) * D + columns, columns < F).to(tl.float32)
-        gate = tl.load(proj + (H + 2) * D + F + columns, columns < F).to(tl.float32)
+        columns = ((split - SPLITS) * K + group) * GATED + tl.arange(0, GATED)
+        value = tl.load(proj + (H + 2 * K) * D + columns, columns < F).to(tl.float32)
+        gate = tl.load(proj + (H + 2 * K) * D + F + columns, columns < F).to(tl.float32)
         tl.store(hidden + H * D + columns, value * gate * tl.sigmoid(gate), columns < F)
     else:
         head, channel = tl.arange(0, HEADS), tl.arange(0, D)[None, :]
         length = tl.load(lengths + row)
-        row_keys, row_values = keys + row * capacity * D + channel, values + row * capacity * D + channel
+        first_slot = (row * capacity * K + group) * D + channel
+        row_keys, row_values = keys + first_slot, values + first_slot
         turns = table + length * (3 * D // 2) + channel % (D // 2)
         q_cos, q_sin = turn_factors(turns, channel < D, False, D)
         k_cos, k_sin = turn_factors(turns, channel < D, True, D)
         if AHEAD:  # all this was written before the projection began
             first = split * KEYS + tl.arange(0, KEYS)
-            first_keys = tl.load(row_keys + first[:, None] * D, first[:, None] < length, 0.0)
-            first_values = tl.load(row_values + first[:, None] * D, first[:, None] < length, 0.0)
+            first_keys = tl.load(row_keys + first[:, None] * (K * D), first[:, None] < length, 0.0)
+            first_values = tl.load(row_values + first[:, None] * (K * D), first[:, None] < length, 0.0)
             wait(OVERLAP)
-        q = _turned(proj + head[:, None] * D, head[:, None] < H, q_cos, q_sin, gain, D, EPS, NORM)
-        k = _turned(proj + H * D, channel < D, k_cos, k_sin, gain + D, D, EPS, NORM)
-        v = tl.load(proj + (H + 1) * D + channel)
+        q = _turned(proj + (group * G + head[:, None]) * D, head[:, None] < G, q_cos, q_sin, gain, D, EPS, NORM)
+        k = _turned(proj + (H + group) * D, channel < D, k_cos, k_sin, gain + D, D, EPS, NORM)
+        v = tl.load(proj + (H + K + group) * D + channel)
         if split == 0:
-            tl.store(row_keys + length * D, k)
-            tl.store(row_values + length * D, v)
+            tl.store(row_keys + length * (K * D), k)
+            tl.store(row_values + length * (K * D), v)
 
         # An online softmax. The first program starts from the new token, the others from nothing.
         scale: tl.constexpr = D**-0.5
@@ -90,35 +93,38 @@ def _between(
             top, mass, total = _fold_in(q, first_keys, first_values, first < length, top, mass, total, scale)
         for start in range((split + SPLITS * AHEAD) * KEYS, length, SPLITS * KEYS):
             slot = start + tl.arange(0, KEYS)
-            old_keys = tl.load(row_keys + slot[:, None] * D, slot[:, None] < length, 0.0)
-            old_values = tl.load(row_values + slot[:, None] * D, slot[:, None] < length, 0.0)
+            old_keys = tl.load(row_keys + slot[:, None] * (K * D), slot[:, None] < length, 0.0)
+            old_values = tl.load(row_values + slot[:, None] * (K * D), slot[:, None] < length, 0.0)
             top, mass, total = _fold_in(q, old_keys, old_values, slot < length, top, mass, total, scale)
 
-        out, is_head = hidden + head[:, None] * D + channel, head[:, None] < H
+        out, is_head = hidden + (group * G + head[:, None]) * D + channel, head[:, None] < G
         if SPLITS == 1:
             tl.store(out, total / mass[:, None], is_head)
         else:
             # A part is, for each head, D channels of output and then its log-sum-exp.
-            row_parts = parts + (row * SPLITS * H + head[:, None]) * (D + 16)
+            row_parts = parts + (job * SPLITS * G + head[:, None]) * (D + 16)
             mass = tl.maximum(mass, 1.0)[:, None]
-            tl.store(row_parts + split * H * (D + 16) + channel, total / mass, is_head)
-            tl.store(row_parts + split * H * (D + 16) + D, top[:, None] + tl.log(mass), is_head)
+            tl.store(row_parts + split * G * (D + 16) + channel, total / mass, is_head)
+            tl.store(row_parts + split * G * (D + 16) + D, top[:, None] + tl.log(mass), is_head)
             tl.debug_barrier()
-            if tl.atomic_add(arrivals + row, 1) == SPLITS - 1:
-                tl.store(arrivals + row, 0)
-                each = tl.arange(0, SPLITS)[None, :] * H * (D + 16)
+            if tl.atomic_add(arrivals + job, 1) == SPLITS - 1:
+                tl.store(arrivals + job, 0)
+                each = tl.arange(0, SPLITS)[None, :] * G * (D + 16)
                 log_sums = tl.load(row_parts + each + D, is_head, 0.0, cache_modifier=".cg")
                 highest = tl.max(log_sums, 1)[:, None]
                 merged = tl.zeros((HEADS, D), tl.float32)
                 for part in tl.static_range(SPLITS):
-                    at = row_parts + part * H * (D + 16)
+                    at = row_parts + part * G * (D + 16)
                     share = tl.exp(tl.load(at + D, is_head, 0.0, cache_modifier=".cg") - highest)
                     merged += share * tl.load(at + channel, is_head, 0.0, cache_modifier=".cg")
                 tl.store(out, merged / tl.sum(tl.exp(log_sums - highest), 1)[:, None], is_head)
 
 
 def scratch(batch: int, capacity: int, H: int, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Room for the parts of a split cache, and a counter of the programs that have finished each row."""
+    """Room for the parts of a split cache, and a counter of the programs that have finished each row.
+
+    With K key/value heads, each row counts as K rows of H / K heads.
+    """
     keys_each = 256 if batch <= 8 else 1024  # with fewer, merging costs more than splitting saves
     splits = min(max(capacity // keys_each, 1), max(128 // batch, 1), 32)
     parts = torch.zeros(batch, 1 << splits.bit_length() - 1, H, D + 16, device=device, dtype=torch.float32)
@@ -126,30 +132,23 @@ def scratch(batch: int, capacity: int, H: int, D: int, device: torch.device) -> 
 
 
 def attend_and_gate(
-    proj: Tensor,
-    hidden: Tensor,
-    store: Tensor,
-    lengths: Tensor,
-    table: Tensor,
-    gain: Tensor | None,
-    eps: float,
-    parts: Tensor,
-    arrivals: Tensor,
-    gates: bool = True,
-) -> None:
-    """Fill `hidden` from `proj`, and append each row's key and value to `store` (2, B, capacity, D) at its length.
+    proj: Tensor, hidden: Tensor, store: Tensor, lengths: Tensor, table: Tensor, gain: Tensor | None, eps: float,
+    parts: Tensor, arrivals: Tensor, gates: bool = True,
+) -> None:  # fmt: skip
+    """Fill `hidden` from `proj`, and append each row's keys and values to `store` (2, B, capacity, K x D).
 
     Without `gates`, the feed-forward columns are left to a kernel that runs beside this one.
     """
-    (_, B, capacity, D), (_, splits, H, _) = store.shape, parts.shape
-    F = hidden.shape[1] - H * D
+    (_, B, capacity, width), (jobs, splits, G, _) = store.shape, parts.shape
+    K = jobs // B
+    D, F = width // K, hidden.shape[1] - G * width
     keys = max(min(128, _tile_bytes(proj.device, store.itemsize) // (D * store.itemsize)), 16)
     # A few rows want many small programs, which start sooner. Many rows fill the GPU anyway, and want one wave.
-    gated, warps, stages = (1024, 4, 2) if B <= 8 or H > 32 else (2048, 4, 3) if F <= 2048 else (8192, 8, 3)
-    gated = min(gated, triton.next_power_of_2(F))
-    _between[(B, splits + gates * triton.cdiv(F, gated))](
+    gated, warps, stages = (1024, 4, 2) if jobs <= 8 or G > 32 else (2048, 4, 3) if F <= 2048 * K else (8192, 8, 3)
+    gated = min(gated, triton.next_power_of_2(max(F, 16)))
+    _between[(jobs, splits + gates * triton.cdiv(F, gated * K))](
         proj, hidden, store[0], store[1], lengths, table, table if gain is None else gain, parts, arrivals, capacity,
-        H, D, F, eps, gain is not None, max(triton.next_power_of_2(H), 16), splits, keys, gated, int(not gates),
+        K, G, D, F, eps, gain is not None, max(triton.next_power_of_2(G), 16), splits, keys, gated, int(not gates),
         num_warps=warps, num_stages=stages, **overlap.options(proj.device),
     )  # fmt: skip
 

@@ -18,7 +18,7 @@ from palm_flash.fast.kernels.norm import standardize
 @triton.jit
 def _gemv(
     x: tl.tensor, gain: tl.tensor, weight: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, INT8: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, RMS: tl.constexpr, INT8: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
@@ -29,7 +29,7 @@ def _gemv(
         g = tl.load(gain + inner, inner < K, 0.0).to(tl.float32)
         wait(OVERLAP)
         admit_next(OVERLAP)
-        unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS)
+        unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS, RMS)
         total = factor * tl.sum(as_float(tile, INT8) * (unit * g), 1)
     else:
         ahead = tl.load(weight + DEPTH, DEPTH + inner < K, 0, eviction_policy="evict_first")
@@ -50,15 +50,18 @@ def _gemv(
 @triton.jit
 def _gated_gemv(
     x: tl.tensor, gain: tl.tensor, weight: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    F: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, INT8: tl.constexpr,
+    F: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, RMS: tl.constexpr, INT8: tl.constexpr, WAITS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    admit_next(OVERLAP)
+    admit_next(OVERLAP and not WAITS)
     each, inner = tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     rows = tl.minimum(tl.program_id(0) * (ROWS // 2) + each // 2, F - 1) + each % 2 * F  # a value, its gate, a value...
     tile = tl.load(weight + rows.to(tl.int64)[:, None] * K + inner, inner < K, 0, eviction_policy="evict_first")
     factor = tl.load(scale + rows).to(tl.float32) if INT8 else 1.0
-    unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS)
+    if WAITS:
+        wait(OVERLAP)
+        admit_next(OVERLAP)
+    unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS, RMS)
     total = factor * tl.sum(as_float(tile, INT8) * (unit * tl.load(gain + inner, inner < K, 0.0).to(tl.float32)), 1)
     value, gate = tl.split(tl.reshape(total, (ROWS // 2, 2)))
     columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -82,35 +85,39 @@ def tile(K: int, itemsize: int, kind: str) -> tuple[int, int, int]:
     return rows, depth, min(max(4, rows * depth * itemsize // 4096), 16)
 
 
-def _launch(x: Tensor, gain: Tensor | None, weight: Tensor, scale: Tensor | None, out: Tensor, eps: float) -> None:
+def _launch(
+    x: Tensor, gain: Tensor | None, weight: Tensor, scale: Tensor | None, out: Tensor, eps: float, rms: bool
+) -> None:
     (N, K), norm, int8 = weight.shape, gain is not None, scale is not None
     rows, depth, warps = tile(K, weight.itemsize, "normed" if norm else "onto")
     _gemv[(triton.cdiv(N, rows),)](
-        x, gain if norm else x, weight, scale if int8 else x, out, N, K, eps, norm, int8, rows, depth,
+        x, gain if norm else x, weight, scale if int8 else x, out, N, K, eps, norm, rms, int8, rows, depth,
         num_warps=warps, **overlap.options(x.device),
     )  # fmt: skip
 
 
 def project_normed(
-    x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float, scale: Tensor | None = None
+    x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float, scale: Tensor | None = None, rms: bool = False
 ) -> None:
-    """out = weight @ LayerNorm(x)."""
-    _launch(x, gain, weight, scale, out, eps)
+    """out = weight @ norm(x)."""
+    _launch(x, gain, weight, scale, out, eps, rms)
 
 
-def project_gated(x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float, scale: Tensor | None) -> None:
-    """out = SwiGLU of weight @ LayerNorm(x), where x was final before the kernel ahead began.
+def project_gated(
+    x: Tensor, gain: Tensor, weight: Tensor, out: Tensor, eps: float, scale: Tensor | None, rms: bool, waits: bool
+) -> None:
+    """out = SwiGLU of weight @ norm(x).
 
-    It waits for nothing, so the weights stream in while that kernel, attention, runs.
+    Unless it `waits`, x was final before the kernel ahead began, and all weights stream in while that, attention, runs.
     """
     (F, K), int8 = (len(weight) // 2, weight.shape[1]), scale is not None
     rows, depth, warps = tile(K, weight.itemsize, "gated")
     _gated_gemv[(triton.cdiv(2 * F, rows),)](
-        x, gain, weight, scale if int8 else x, out, F, K, eps, int8, rows, depth,
+        x, gain, weight, scale if int8 else x, out, F, K, eps, rms, int8, waits, rows, depth,
         num_warps=warps, **overlap.options(x.device),
     )  # fmt: skip
 
 
 def project_onto(x: Tensor, weight: Tensor, out: Tensor, scale: Tensor | None = None) -> None:
     """out += weight @ x."""
-    _launch(x, None, weight, scale, out, 0.0)
+    _launch(x, None, weight, scale, out, 0.0, False)

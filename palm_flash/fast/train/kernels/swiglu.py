@@ -5,6 +5,7 @@
 
 The middle two are then the input of the output projection, so a block keeps one wide buffer and not two. The backward
 pass does without `value`: d gated / d gate = gated x (1 / gate + 1 - sigmoid(gate)).
+A serial block's feed-forward has the last two parts alone.
 """
 
 import triton
@@ -95,7 +96,8 @@ def swiglu(
     is_gated: bool = False,
 ) -> Tensor:
     """Overwrite `proj` as drawn above, and return the view [attended | gated]. With `is_gated`, that half is done."""
-    _launch(proj, attended, proj, proj, F, dropout, seed, peak, F * is_gated)
+    if attended.shape[1] or not is_gated:
+        _launch(proj, attended, proj, proj, F, dropout, seed, peak, F * is_gated)
     return proj[:, -2 * F - attended.shape[1] : -F]
 
 
