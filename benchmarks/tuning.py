@@ -92,6 +92,7 @@ def our_grpo(args: argparse.Namespace, shape: str, lora: bool, **options: Any) -
     trainer = RLHFTrainer(palm=palm, reward_model=even_share, prompts=prompts, **options)
     trainer.train(args.steps)
     yield None
+    trainer.loop.step = 0  # the same prompts again, whose shapes have their graphs
     before, seconds = trainer.task.tokens, seconds_per_call(partial(trainer.train, args.steps // 2), 1, 1)
     yield {"tokens_per_second": (trainer.task.tokens - before) / seconds}
 
@@ -114,7 +115,14 @@ def theirs(args: argparse.Namespace, shape: str, method: str, lora: bool, **opti
         data = datasets.Dataset.from_dict({name: [getattr(r, field) for r in records] for name, field in names.items()})
         warmup, steps = (1, 2) if method == "grpo" else (TRL_WARMUP, TRL_STEPS)
         options = {"per_device_train_batch_size": BATCH, "bf16": torch.cuda.is_available(), **options}
-        options |= {"max_steps": warmup + steps, "learning_rate": 1e-5, "optim": "adamw_torch_fused"}
+        pieces = 1 if method == "sft" else args.trl_accumulate
+        options["per_device_train_batch_size"] //= pieces
+        options |= {
+            "gradient_accumulation_steps": pieces,
+            "max_steps": warmup + steps,
+            "learning_rate": 1e-5,
+            "optim": "adamw_torch_fused",
+        }
         options |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
         name, extra = method.upper(), {}
         if method == "grpo":
@@ -134,17 +142,16 @@ def theirs(args: argparse.Namespace, shape: str, method: str, lora: bool, **opti
         counts, times, training_step = [], [], trainer.training_step
 
         def counted(model: Any, inputs: Any, *rest: Any) -> Any:
-            if len(counts) == warmup:
+            if len(counts) == warmup * pieces:
                 times.append(_now())
             mask = None if method == "grpo" else inputs.get("attention_mask")
-            counts.append(
-                ROLLOUTS * NEW if method == "grpo" else inputs["input_ids"].numel() if mask is None else mask.sum()
-            )
+            sampled = ROLLOUTS * NEW // pieces
+            counts.append(sampled if method == "grpo" else inputs["input_ids"].numel() if mask is None else mask.sum())
             return training_step(model, inputs, *rest)
 
         trainer.training_step = counted
         trainer.train()
-        yield {"tokens_per_second": float(sum(counts[warmup:])) / (_now() - times[0])}
+        yield {"tokens_per_second": float(sum(counts[warmup * pieces :])) / (_now() - times[0])}
 
 
 def _now() -> float:
@@ -179,6 +186,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=["30m", "1b"])
     parser.add_argument("--only", nargs="+", default=[""], help="endings of names, such as ours or 1b, sft/trl")
     parser.add_argument("--steps", type=int, default=100, help="of ours. GRPO warms up on these, and times half")
+    parser.add_argument("--trl-accumulate", type=int, default=1, help="micro-batches of its DPO and GRPO, to fit")
     parser.add_argument("--out", type=Path, default=Path("runs/tuning.json"))
     args = parser.parse_args()
     results: dict[str, dict[str, Any]] = {}
