@@ -232,3 +232,17 @@ def test_the_kl_that_is_held_to_the_limit_is_the_exact_one():
         p, q = (model(torch.tensor([[1, 2, 3, 4]]))[0] / 0.7 for model in (task.policy, task.reference))
     each = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=logits) for logits in (p, q)))
     torch.testing.assert_close(kl, torch.stack((each[2:].sum(), each[0])))
+
+
+def test_episodes_with_nothing_to_learn_do_not_raise_the_rate():
+    trainer = build(
+        lambda completion_ids, trainer_state: [
+            score * (trainer_state.global_step == 0) for score in low(completion_ids)
+        ],
+        actor_lr=1.0,
+        kl_limit=0.05,
+    )
+    trainer.train(1)
+    scale = trainer.task.rate_scale
+    trainer.train(3)
+    assert trainer.task.rate_scale == scale

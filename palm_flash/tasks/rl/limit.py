@@ -32,10 +32,10 @@ def first_rate_scale(config: TrainConfig) -> float:
 def next_rate_scale(scale: float, change: float, kl: float, limit: float) -> float:
     """The share for the next episode, after one that began at `kl` and moved the policy by `change` nats a token.
 
-    The KL of a small step grows with the square of its size. An episode with nothing to learn says nothing of that.
+    The KL of a small step grows with the square of its size.
     """
     allowed = EPISODE_SHARE * max(limit - kl, LEAST_ROOM * limit)
-    factor = (allowed / change) ** 0.5 if change > 0 else 1.0
+    factor = (allowed / change) ** 0.5 if change else MAX_FACTOR
     return min(scale * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR), 1.0)
 
 

@@ -93,7 +93,8 @@ class Rollouts(Task):
         sums = world.total(torch.cat((counts, self.scorer.sums(table[: len(samples.rows)]))))
         weight = config.kl_weight + (limit.penalty_weight(sums[0] / sums[1], config.limit) if config.limit else 0.0)
         episode |= {"reward_sizes": self.scorer.sizes(table)}
-        batches = deal(episode | self.advantages(episode, table[:, -1], weight), config.micro_batches)
+        episode |= self.advantages(episode, table[:, -1], weight)
+        batches = deal(episode, config.micro_batches)
         kl, tokens, *rewarded = sums.tolist()  # the one wait for the GPU between the rollouts and the updates
         self.tokens += int(tokens)
         self.history.append(self._means(rewarded) | {"kl": kl / tokens, "length": tokens / config.rollouts})
@@ -102,7 +103,7 @@ class Rollouts(Task):
         minibatches = [batches[first :: config.minibatches] for first in range(config.minibatches)]
         yield from minibatches * config.epochs
         if config.limit:
-            self._steer_rate(minibatches[0], config.train.schedule(step, progress), config.limit)
+            self._steer_rate(minibatches[0], episode["advantages"], config.train.schedule(step, progress), config.limit)
 
     def roll_out(
         self, prompts: Sequence[list[int]], samples: int = 1, at_start: bool = False, **options: Any
@@ -214,12 +215,13 @@ class Rollouts(Task):
         logprobs = response_logprobs(self.policy, batch, self.config.temperature)[0]
         return {"sums": torch.stack((kl_penalty(logprobs, batch["logprobs"]).sum(), actions(batch).sum()))}
 
-    def _steer_rate(self, minibatch: list[Batch], scheduled: float, kl_limit: float) -> None:
+    def _steer_rate(self, minibatch: list[Batch], advantages: Tensor, scheduled: float, kl_limit: float) -> None:
         """Measure how far this episode's updates moved the policy, and set the next episode's learning rate by it."""
         sums = torch.stack([self._after_updates(batch, self.config)["sums"] for batch in minibatch]).sum(dim=0)
-        change, tokens = world.total(sums).tolist()
+        change, tokens, signal = world.total(torch.cat((sums, advantages.abs().sum()[None]))).tolist()
         self.history[-1]["episode_kl"] = change = change / max(tokens, 1)
-        if scheduled:  # warm-up and decay are not to be made up for
+        # An episode with nothing to learn moves little at any rate. Nor are warm-up and decay to be made up for.
+        if signal and scheduled:
             kl = self.history[-1]["kl"]
             self.rate_scale = limit.next_rate_scale(self.rate_scale, change / scheduled**2, kl, kl_limit)
 
