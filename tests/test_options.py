@@ -2,20 +2,22 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from processes import run_ranks
-from support import GROUPED, SERIAL, TOLERANCE, relative_error, small_palm
+from support import GROUPED, ROOT, SERIAL, TOLERANCE, needs_fsdp, relative_error, small_palm
 
 from palm_flash import PaLM, PaLMConfig, ParallelBlock, RewardModel, fast
 from palm_flash.checkpoint.swapped import quantized_layers
 from palm_flash.cli.flags import parse
-from palm_flash.distributed import world
-from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.layers.config import ABLATIONS
 from palm_flash.layers.serial_block import SerialBlock
+from palm_flash.tasks.pretrain import pretraining_loop
+from palm_flash.tasks.pretrain.recipes import recipe
 from palm_flash.tasks.shared.quantization import dequantize, quantize
+from palm_flash.training import muon
 
 each_variant = pytest.mark.parametrize("options", [SERIAL, GROUPED], ids=["serial", "parallel"])
 
@@ -155,15 +157,43 @@ def test_an_edit_to_a_serial_model_is_found_and_generated_from(change, cause, mo
     assert relative_error(logprobs, full.gather(2, new[..., None])[..., 0]) < TOLERANCE[torch.float32]
 
 
-def loss_and_gradients(ring):
-    torch.manual_seed(0)
-    palm, tokens = small_palm(**SERIAL), torch.randint(50, (2, 14))
-    total, _ = ContextParallel(world.size(), 60).summed_loss(palm, tokens) if ring else palm.summed_loss(tokens)
-    total.backward()
-    return [world.total(t) for t in (total.detach(), *(weight.grad for weight in palm.parameters()))]
+def test_muon_orthogonalises_each_map_of_a_serial_block_by_itself():
+    config = small_palm(**SERIAL).config
+    for rows in (96, 64), (128, 128), (32,):  # queries, and keys with values; SwiGLU's halves; an output matrix
+        updates = torch.randn(2, sum(rows), 32 if len(rows) == 2 else 128)
+        expected = [part.clone() for part in updates.split(rows, dim=1)]
+        muon.orthogonalize(expected)
+        muon.orthogonalize_maps(updates, config)
+        assert relative_error(updates, torch.cat(expected, dim=1)) < 1e-5
+
+
+def losses(model, runs):
+    """For each of `runs`, which are training options, the losses of a few steps of pretraining."""
+    base, curves = recipe("tiny"), []
+    base = replace(base, model=replace(base.model, **SERIAL | model), data=str(ROOT / "LICENSE"), seq_len=64)
+    for options in map(dict, runs):
+        ring = options.pop("context_parallel", 1)
+        train = replace(base.train, out=None, steps=6, warmup_steps=1, batch_size=4, compile="off", **options)
+        loop = pretraining_loop(replace(base, train=train, dropout=0.0, context_parallel=ring))
+        curves.append([])
+        for _ in range(train.steps):
+            loop.train_step(0.5)
+            curves[-1].append(loop.stepper.take_means()["loss"])
+    return torch.tensor(curves)
 
 
 @pytest.mark.distributed
-def test_a_ring_carries_grouped_heads():
-    found = run_ranks(loss_and_gradients, 2, True)[0]
-    assert max(map(relative_error, found, loss_and_gradients(False))) < TOLERANCE[torch.float32]
+@needs_fsdp
+def test_ddp_and_fsdp_on_a_ring_train_as_one_process_does():
+    runs = [{"device": "cpu", "parallel": "ddp"}, {"device": "cpu", "parallel": "fsdp", "context_parallel": 2}]
+    alone = losses({}, [{"device": "cpu"}])[0]
+    assert alone[-1] < alone[0] - 0.1
+    assert all(relative_error(curve, alone) < 1e-4 for curve in run_ranks(losses, 2, {}, runs)[0])
+
+
+@pytest.mark.gpu
+def test_graphed_pretraining_in_bf16_and_fp8_follows_fp32():
+    pytest.importorskip("torchao")
+    runs = [{"precision": "fp32", "cuda_graphs": False}, {}, {"fp8": True}]
+    exact, bf16, fp8 = losses({"dim": 192, "dim_head": 64}, runs)
+    assert 0 < relative_error(bf16, exact) < 0.02 and 0 < relative_error(fp8, exact) < 0.03

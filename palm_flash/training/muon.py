@@ -1,6 +1,6 @@
 """Muon (Jordan et al. 2024): Nesterov momentum, with each matrix's update replaced by the nearest orthogonal one.
 
-A block's two fused matrices hold six maps, and each is orthogonalised by itself. The same map of every block
+A block's fused matrices hold six maps, and each is orthogonalised by itself. The same map of every block
 goes through the iteration in one batch, which several processes share out among them.
 """
 
@@ -61,11 +61,13 @@ def _product(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 def orthogonalize_maps(updates: Tensor, config: PaLMConfig, graphed: bool = False) -> None:
     """Orthogonalise in place each map in a stack (N, rows, columns) of the same matrix of N blocks."""
     maps: Sequence[Tensor] = [updates]  # a matrix of the user's own is one map
-    if updates.shape[1:] == (sum(config.parts), config.dim):  # queries; key and value; the two halves of SwiGLU
-        query, key, value, *halves = config.parts
-        maps = updates.split((query, key + value, *halves), dim=1)
-    elif updates.shape[1:] == (config.dim, config.attn_width + config.ff_width):  # the outputs of attention and SwiGLU
-        maps = updates.split((config.attn_width, config.ff_width), dim=2)
+    query, key, value, *halves = config.parts
+    attention = [query, key + value]
+    for rows in [attention + halves] if config.parallel_block else [halves, attention]:
+        if updates.shape[1:] == (sum(rows), config.dim):
+            maps = updates.split(rows, dim=1)
+    if config.parallel_block and updates.shape[1:] == (config.dim, query + config.ff_width):
+        maps = updates.split((query, config.ff_width), dim=2)  # the outputs of attention and SwiGLU
     if graphed and config.flash_attn and kernels.usable(updates) and all(map(orthogonal.covers, maps)):
         branches = [Branch(f"map {i} of {len(maps)}", on=True) for i in range(len(maps))]  # none fills the GPU alone
         for branch, view in zip(branches, maps):

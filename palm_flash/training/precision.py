@@ -9,9 +9,10 @@ from packaging.specifiers import SpecifierSet
 from torch import Tensor, nn
 
 from palm_flash.extras import require
-from palm_flash.fast import kernels
+from palm_flash.fast import edits, kernels
 from palm_flash.fast.train.fp8 import Fp8Linear
 from palm_flash.layers.block import ParallelBlock
+from palm_flash.layers.serial_block import SerialBlock
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TORCHAO = ">=0.17,<0.19"  # `fast.train.fp8` calls a private function that these releases of torchao have
@@ -79,7 +80,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def convert_to_fp8(model: nn.Module, device: torch.device | None = None) -> None:
-    """Train each block's two projections in fp8. Attention and the tied head stay as they are, and so do the keys."""
+    """Train each block's projections in fp8. Attention and the output matrix stay as they are, and so do the keys."""
     device = device or next(model.parameters()).device
     least = (9, 4) if torch.version.hip else (8, 9)  # an MI300, or Ada
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < least:
@@ -107,8 +108,8 @@ def convert_to_fp8(model: nn.Module, device: torch.device | None = None) -> None
             return Fp8Linear.apply(x.flatten(0, -2), self.weight, None, None).unflatten(0, x.shape[:-1])
 
     for block in model.modules():
-        if isinstance(block, ParallelBlock):
-            if block.config.dim % 16 or block.config.dim_head % 16:
-                raise ValueError("fp8 needs dim and dim_head to be multiples of 16")
-            block.proj_in = TrainsInFp8.from_float(block.proj_in, options)
-            block.proj_out = TrainsInFp8.from_float(block.proj_out, options)
+        if isinstance(block, ParallelBlock | SerialBlock):
+            if block.config.dim % 16 or block.config.dim_head % 16 or block.config.ff_width % 16:
+                raise ValueError("fp8 needs dim, dim_head and ff_dim to be multiples of 16")
+            for name in edits.projection_names(block):
+                setattr(block, name, TrainsInFp8.from_float(getattr(block, name), options))
