@@ -125,7 +125,7 @@ def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: boo
     marks = [False] * len(ids)
     for turn, message in enumerate(messages):
         if message.learned and not as_prompt:
-            end = len(text_of(turn + 1, False))
+            end = len(text_of(turn + 1, False) if messages[turn + 1 :] else text)
             # Many templates fail on no messages at all, so a reply that opens the chat is found by its text.
             prompt = (
                 text_of(turn, True) if turn else text[: text.rfind(tokenizer.escaped(message.content).strip(), 0, end)]
