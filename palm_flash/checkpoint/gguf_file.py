@@ -7,7 +7,6 @@ when it has no second norm and its biases are 0.
 import math
 import warnings
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,12 +18,12 @@ from torch import Tensor
 from palm_flash.checkpoint.families import FAMILIES, WEIGHTS, family_of
 from palm_flash.checkpoint.folder import Saved
 from palm_flash.checkpoint.portable import Parts, interleaved, split
-from palm_flash.checkpoint.vocabulary import definition, pre_tokenizer_name
+from palm_flash.checkpoint.vocabulary import NFC, definition, is_sentencepiece, pre_tokenizer_name
 from palm_flash.data import chat
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.extras import require
 from palm_flash.layers.config import PaLMConfig
-from palm_flash.layers.rotary import rotary_table
+from palm_flash.layers.rotary import scaled_frequencies
 
 NO_MERGE = "þ þ"  # the loader insists on a merge, and UTF-8 never holds this byte
 
@@ -90,11 +89,8 @@ def _rotary_factors(config: PaLMConfig, architecture: str) -> dict[str, Tensor]:
         return {}
     if architecture != "llama":
         raise ValueError("rotary_scaling can be exported as GGUF only for the Llama family; export to a folder")
-    tables = (
-        rotary_table(each, torch.tensor(1), 2, torch.float64) for each in (replace(config, rotary_scaling=None), config)
-    )
-    plain, scaled = (sin.atan2(cos) for cos, sin, _ in tables)  # at position 1, the angles are the frequencies
-    return {"rope_freqs": (plain / scaled).float()}
+    plain = config.rotary_base ** -(torch.arange(0, config.dim_head, 2) / config.dim_head)
+    return {"rope_freqs": plain / scaled_frequencies(plain, config.rotary_scaling)}
 
 
 def _as_stablelm(config: PaLMConfig, outer: Parts, blocks: list[Parts]) -> tuple[Parts, list[Parts]]:
@@ -120,11 +116,13 @@ def _as_stablelm(config: PaLMConfig, outer: Parts, blocks: list[Parts]) -> tuple
 
 def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: int) -> None:
     described = definition(tokenizer)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre_tokenizer_name(described))
-    if described.get("normalizer"):
+    vocabulary, in_pieces = described["model"]["vocab"], is_sentencepiece(described)
+    writer.add_tokenizer_model("llama" if in_pieces else "gpt2")
+    writer.add_tokenizer_pre("default" if in_pieces else pre_tokenizer_name(described))
+    if described.get("normalizer") == NFC:
         warnings.warn("llama.cpp does not normalize text to NFC as this tokenizer does; send it NFC", stacklevel=1)
-    tokens = {i: (text, kinds.NORMAL) for text, i in described["model"]["vocab"].items()}
+    lone_bytes = {f"<0x{byte:02X}>" for byte in range(256) if in_pieces}
+    tokens = {i: (text, kinds.BYTE if text in lone_bytes else kinds.NORMAL) for text, i in vocabulary.items()}
     for token in described["added_tokens"]:
         tokens[token["id"]] = token["content"], kinds.CONTROL if token["special"] else kinds.USER_DEFINED
     if max(tokens) >= num_tokens:
@@ -132,8 +130,12 @@ def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: in
     texts, types = zip(*(tokens.get(i, (f"[UNUSED{i}]", kinds.UNUSED)) for i in range(num_tokens)))
     writer.add_token_list(texts)
     writer.add_token_types(types)
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in described["model"]["merges"]]
-    writer.add_token_merges(merges or [NO_MERGE])
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in described["model"]["merges"]]
+    if in_pieces:  # llama.cpp then joins the pair that makes the piece with the highest score
+        scores = {"".join(merge): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([scores.get(text, -1e9) for text in texts])
+    else:
+        writer.add_token_merges([" ".join(merge) for merge in merges] or [NO_MERGE])
     bos = {text: i for i, text in tokenizer.special_tokens.items()}.get(tokenizer.config.get("bos_token", ""))
     writer.add_bos_token_id(tokenizer.eos_token if bos is None else bos)
     writer.add_eos_token_id(tokenizer.eos_token)

@@ -95,6 +95,13 @@ def byte_definition() -> dict[str, Any]:
     }
 
 
+def is_sentencepiece(definition: dict[str, Any]) -> bool:
+    """Whether it is of Llama 2's kind: BPE over the whole text, with a mark for each space and one at the start."""
+    steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    is_marked = definition.get("normalizer") == {"type": "Sequence", "normalizers": steps}
+    return is_marked and not definition["pre_tokenizer"] and bool(definition["model"].get("byte_fallback"))
+
+
 def pre_tokenizer_name(definition: dict[str, Any]) -> str:
     """llama.cpp's name for the way that a tokenizer.json cuts text into words, or an error if it has none."""
     model, whole = definition["model"], definition.get("pre_tokenizer") or {}
@@ -113,7 +120,7 @@ def pre_tokenizer_name(definition: dict[str, Any]) -> str:
         cause = "cuts words in a way that llama.cpp does not know"
     raise ValueError(
         f"this model cannot be exported as GGUF, since its tokenizer {cause}; "
-        "bytes, GPT-2's and those of `palm-flash tokenizer` can be, and any can be exported to a folder"
+        "bytes, GPT-2's, Llama's and those of `palm-flash tokenizer` can be, and any can be exported to a folder"
     )
 
 

@@ -117,7 +117,8 @@ def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: boo
             role, before = turns.pop() if turns and message.role == "text" else (message.role, "")
             turns.append((role, before + message.content))
         turns = [(role, tokenizer.escaped(content)) for role, content in turns]
-        begun = turns.pop()[1] if is_open and turns and turns[-1][0] == "assistant" else ""
+        goes_on = is_open and all(message.role == "text" for message in messages[count : count + 1])
+        begun = turns.pop()[1] if goes_on and turns and turns[-1][0] == "assistant" else ""
         return render(tokenizer.config, turns, is_open) + begun
 
     text = text_of(len(messages), as_prompt)

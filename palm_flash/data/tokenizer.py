@@ -6,7 +6,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -139,24 +139,12 @@ class SubwordTokenizer(Tokenizer):
 
     def escaped(self, text: str) -> str:
         """`text` in a form in which `encode_spelled` finds no special token, and which it encodes as `encode` does."""
-        return self._spelling[1].sub(rf"\g<0>{JOINT}", text)
+        return _spelling(self)[1].sub(rf"\g<0>{JOINT}", text)
 
     def encode_spelled(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids of a text that spells its special tokens, as a chat template writes it, and each token's span."""
-        encoding = self._spelling[0].encode(text, add_special_tokens=False)
+        encoding = _spelling(self)[0].encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
-
-    @cached_property
-    def _spelling(self) -> tuple[Any, re.Pattern]:
-        """A backend that finds special tokens and then deletes each JOINT, and a pattern for their first letters."""
-        definition = json.loads(self.backend.to_str()) | {"post_processor": None}
-        special = [token for token in definition["added_tokens"] if token["special"]]
-        for token in special:
-            token["normalized"] = False
-        steps = [{"type": "Replace", "pattern": {"String": JOINT}, "content": ""}, definition["normalizer"]]
-        definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
-        names = "|".join(re.escape(token["content"]) for token in special)
-        return self.backend.from_str(json.dumps(definition)), re.compile(f"(?={names}).", re.DOTALL)
 
     def decode(self, ids: Iterable[int]) -> str:
         if self._respelled:
@@ -203,6 +191,18 @@ class SubwordTokenizer(Tokenizer):
 
     def _text_tokens(self, ids: Iterable[int]) -> Iterator[int]:
         return (i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in self.special_tokens)
+
+
+@lru_cache(maxsize=4)
+def _spelling(tokenizer: SubwordTokenizer) -> tuple[Any, re.Pattern]:
+    """A backend that finds special tokens and then deletes each JOINT, and a pattern for their first letters."""
+    definition = json.loads(tokenizer.backend.to_str()) | {"post_processor": None}
+    for token in definition["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    steps = [{"type": "Replace", "pattern": {"String": JOINT}, "content": ""}, definition["normalizer"]]
+    definition["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+    names = "|".join(map(re.escape, tokenizer.special_tokens.values()))
+    return tokenizer.backend.from_str(json.dumps(definition)), re.compile(f"(?={names}).", re.DOTALL)
 
 
 def _prepared(file: bytes) -> str:

@@ -169,6 +169,21 @@ def test_a_special_token_in_a_message_stays_text():
     assert [i for i, learned in zip(ids, marks) if learned] == [*ours.encode(text), 3]
 
 
+@pytest.mark.parametrize(
+    ("turns", "learned"),
+    [
+        ([("assistant", "Hi", True), ("user", "Hi"), ("assistant", "", True)], ["Hi", ""]),
+        ([("user", "Go"), ("assistant", "One"), ("assistant", "Two", True)], ["Two"]),
+        ([("user", "Go"), ("assistant", "One,"), ("text", " two", True)], [" two"]),
+    ],
+)
+def test_a_reply_may_open_the_chat_follow_another_or_finish_one(turns, learned):
+    public_folder("headers")
+    ours = PaLM.from_pretrained("public").tokenizer
+    ids, marks = chat.encode([Message(*turn) for turn in turns], ours)
+    assert [ids[begin:end] for begin, end in stretches(marks)] == [[*ours.encode(text), 3] for text in learned]
+
+
 def test_instructions_and_pairs_follow_the_template_and_end_at_its_stop_token():
     theirs = public_folder("thinking")
     ours, asked = PaLM.from_pretrained("public").tokenizer, [("user", "Who?\n\nA tale.")]
@@ -227,6 +242,13 @@ def test_the_default_rate_and_length_suit_public_weights_and_a_chosen_rate_is_ke
     public_folder("headers", hidden_size=384, num_hidden_layers=1, max_position_embeddings=131_072)
     config = run(command, "--model", "public", *flags.split())
     assert (config["train"]["lr"], config["seq_len"]) == (rate, 256)
+
+
+def test_pretraining_goes_on_from_public_weights_with_adamw_at_the_tuning_rate():
+    public_folder(hidden_size=384, num_hidden_layers=1, max_position_embeddings=131_072)
+    config = run("pretrain", "--model", "public", "--valid", str(ROOT / "LICENSE"), "--sample-tokens", "0")
+    assert (config["train"]["optimizer"], config["train"]["lr"], config["seq_len"]) == ("adamw", 1.5e-4, 128)
+    assert PaLM.from_pretrained("pretrain").tokenizer == PaLM.from_pretrained("public").tokenizer
 
 
 def test_the_model_card_names_the_base_its_licence_and_every_run():

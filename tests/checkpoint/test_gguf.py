@@ -18,7 +18,7 @@ from palm_flash.checkpoint.vocabulary import NFC, PRE_TOKENIZERS, byte_definitio
 from palm_flash.cli import main
 from palm_flash.data import chat
 from palm_flash.data.bpe import save_bpe, train_bpe
-from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
+from palm_flash.data.tokenizer import ByteTokenizer, SubwordTokenizer, load_tokenizer
 
 gguf = pytest.importorskip("gguf")
 PROSE = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -128,6 +128,31 @@ def test_the_server_cuts_words_as_each_other_known_tokenizer_does(serve, cuts, w
     palm.tokenizer = load_tokenizer("tokenizer.json")
     post = serve(palm)
     assert all(post("tokenize", content=text)["tokens"] == palm.tokenizer.encode(text) for text in TEXTS)
+
+
+def test_the_server_follows_a_sentencepiece_tokenizer_with_its_start_token_and_template(serve):
+    tokenizers = pytest.importorskip("tokenizers")
+    pieces = ["▁", *"abefhotx", "▁t", "he", "▁the", "th", "ox", "▁f", "fo", "▁fox", "▁▁", "at", "▁a"]
+    vocabulary = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    merges = [(p[:i], p[i:]) for p in pieces for i in range(1, len(p)) if p[:i] in pieces and p[i:] in pieces]
+    model = tokenizers.models.BPE({text: i for i, text in enumerate(vocabulary)}, merges, byte_fallback=True)
+    bpe, steps = tokenizers.Tokenizer(model), tokenizers.normalizers
+    bpe.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    bpe.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    bpe.add_special_tokens(vocabulary[:3])
+    bpe.save("tokenizer.json")
+    template = "{% for m in messages %}{{ '[' + m.role + ']' + m.content + eos_token }}{% endfor %}[assistant]"
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    palm = small_palm(num_tokens=len(vocabulary), **SERIAL)
+    palm.tokenizer, palm.metadata = SubwordTokenizer(Path("tokenizer.json"), config), {"chat": 2}
+    post = serve(palm)
+    for text in [*TEXTS[:-1], "the fox  at a path"]:
+        assert post("tokenize", content=text, add_special=True)["tokens"] == [1, *palm.tokenizer.encode(text)]
+    prompt = post("apply-template", messages=[{"role": "user", "content": "the fox"}])["prompt"]
+    assert post("tokenize", content=prompt)["tokens"] == chat.prompt_ids(
+        [chat.Message("user", "the fox")], palm.tokenizer
+    )
+    assert bytes(gguf.GGUFReader("model.gguf").fields["general.description"].parts[-1]).startswith(b"---\npipeline_tag")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Which format version is written, and a stored folder of version 2. Never remake the fixture."""
+"""Which format version is written, and stored folders of versions 2 and 3. Never remake the fixtures."""
 
 import json
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 from support import ROOT, relative_error, small_palm
 
@@ -26,3 +27,13 @@ def test_a_model_stays_version_1_until_it_needs_more():
         palm.metadata = metadata
         palm.save_pretrained("model")
         assert json.loads(Path("model/config.json").read_text())["format_version"] == version
+    small_palm(rotary_base=500).save_pretrained("model")
+    assert json.loads(Path("model/config.json").read_text())["format_version"] == 3
+
+
+def test_a_version_3_model_with_serial_blocks_and_a_chat_template_gives_its_stored_logits():
+    pytest.importorskip("tokenizers")
+    palm, expected = PaLM.from_pretrained(FIXTURES / "model-v3"), load_file(FIXTURES / "expected-model-v3.safetensors")
+    assert (palm.tokenizer.start, palm.tokenizer.stop_tokens, palm.metadata["base"]["license"]) == ([0], [1, 2], "mit")
+    assert [chat.prompt_ids([chat.Message("user", "a bad cab")], palm.tokenizer)] == expected["tokens"].tolist()
+    assert relative_error(palm(expected["tokens"]), expected["logits"]) < 1e-5

@@ -20,6 +20,8 @@ from palm_flash.runs.folder import stored_progress, trained_length
 from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.pretrain.config import PretrainConfig
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
+from palm_flash.tasks.shared.tuning import public_rate
+from palm_flash.training.config import TrainConfig
 
 SHAPE = [field.name for field in fields(PaLMConfig) if field.name not in FREE]
 RATE_SHARE = 0.25  # of a recipe's learning rates, which are for new weights
@@ -33,13 +35,14 @@ def continuing(config: PretrainConfig, source: str) -> PretrainConfig:
     names = {field.name for field in fields(config.model)} - FREE  # with the options of a user's `config_class`
     shape = {name: value for name, value in header["config"].items() if name in names}
     shape |= {name: tuple(shape[name]) for name in shape if isinstance(getattr(config.model, name), tuple)}
+    metadata = header.get("metadata", {})
+    seq_len = metadata.get("trained_length") or trained_length(source) or config.seq_len
+    train = replace(train, lr=train.lr * RATE_SHARE, muon_lr=train.muon_lr * RATE_SHARE)
+    if "base" in metadata:  # public weights go on as they are tuned, within the length that suits this machine
+        train = replace(train, optimizer="adamw", lr=public_rate(TrainConfig.lr, shape["dim"]))
+        seq_len = min(seq_len, config.seq_len)
     return replace(
-        config,
-        start_from=source,
-        tokenizer=None,
-        model=replace(config.model, **shape),
-        seq_len=header.get("metadata", {}).get("trained_length") or trained_length(source) or config.seq_len,
-        train=replace(train, lr=train.lr * RATE_SHARE, muon_lr=train.muon_lr * RATE_SHARE),
+        config, start_from=source, tokenizer=None, model=replace(config.model, **shape), seq_len=seq_len, train=train
     )
 
 
