@@ -95,7 +95,7 @@ def summary(questions: list[Question], answers: list[Answer], by: str | None = N
 def _encode(tokenizer: Tokenizer, context: str, continuation: str) -> Row:
     """The two are tokenized together, and space at the joint goes with the continuation, as words are tokenized."""
     start = tokenizer.encode(context.rstrip())
-    return start or [tokenizer.eos_token], tokenizer.encode(context + continuation)[len(start) :]
+    return [*tokenizer.start, *start] or [tokenizer.eos_token], tokenizer.encode(context + continuation)[len(start) :]
 
 
 def _credit(scores: np.ndarray, gold: int) -> float:

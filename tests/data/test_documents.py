@@ -168,6 +168,12 @@ def test_a_tokenizer_that_starts_texts_with_a_space_adds_none_inside_a_document(
     assert loaded.train.tokens.tolist() == [t for text in texts for t in (*tokenizer.encode(text), tokenizer.eos_token)]
 
 
+def test_a_model_that_expects_a_start_token_gets_one_between_documents(tokenizer_file):
+    tokenizer, name = load_tokenizer(tokenizer_file()), write("a.jsonl", lines(["the"] * 40))
+    tokenizer.start = [7]
+    assert load_corpus(name, tokenizer).whole.tokens.tolist() == [*tokenizer.encode("the"), tokenizer.eos_token, 7] * 40
+
+
 def test_a_zstd_window_past_the_limit_is_not_called_damage():
     frame = b"(\xb5/\xfd\x00" + bytes([20 << 3]) + b"\x09\x00\x00a"  # one raw byte, in a window of 1 GiB
     Path("a.zst").write_bytes(frame)

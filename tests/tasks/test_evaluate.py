@@ -76,6 +76,14 @@ def test_starting_from_an_untrained_end_token_is_said_and_changes_no_score(palm,
     assert ("1 of 2 records start from the end token" in capsys.readouterr().err) == (trained is False and not context)
 
 
+@pytest.mark.parametrize("context", ["", "ab"])
+def test_a_model_that_expects_a_start_token_gets_it_before_the_context(palm, context):
+    tokenizer = ByteTokenizer()
+    tokenizer.start = [ord("^")]
+    (given,) = answer(palm, tokenizer, [Question("a:1", "choice", context, ["c", "d"], 0, {})], 8, 2)
+    assert given.logprob == pytest.approx(logprob(palm, f"^{context}", " c"), 1e-4)
+
+
 def test_a_default_context_goes_only_to_records_that_have_none(palm, evaluate):
     rows = [{"query": "ab" * (n % 2), "choices": texts(3, n), "gold": 0} for n in range(40)]
     found = []

@@ -36,7 +36,7 @@ def encode(text: Text, tokenizer: SubwordTokenizer) -> Iterator[bytes]:
                     (ends, encoded), ids = waiting.popleft(), []
                     for encoding, is_last in zip(encoded.result(), ends):
                         ids += encoding.ids
-                        ids += [tokenizer.eos_token] * is_last
+                        ids += [tokenizer.eos_token, *tokenizer.start] * is_last
                     count += len(ids)
                     yield np.fromiter(ids, dtype, len(ids)).tobytes()
             bounds.append(bounds[-1] + count)

@@ -20,9 +20,8 @@ from palm_flash.data.tables import KNOWN, MAX_CHARACTERS, TOO_LONG, at, field_na
 from palm_flash.data.terminal import printable
 
 HUMAN, ASSISTANT = chat.HEADS["user"], chat.HEADS["assistant"]
-MESSAGES = re.compile(
-    rf'\[\s*\{{.*?"(role|from)":\s*"({"|".join(chat.ROLES)})"', re.DOTALL
-)  # as JSON in a table's cell
+# How a list of messages begins, as JSON in a table's cell.
+MESSAGES = re.compile(rf'\[\s*\{{.*?"(role|from)":\s*"({"|".join(chat.ROLES)})"', re.DOTALL)
 UNREAD_BY_VERSION_2 = (*BESIDE, "loss_weight", "loss_scale", "trainable")
 
 Columns = str | Iterable[str] | None  # FIELD=COLUMN words
