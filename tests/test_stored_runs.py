@@ -80,3 +80,11 @@ def test_a_version_2_run_opens_and_goes_on(name, version_2, capsys):
 def test_a_version_2_config_file_still_starts_a_run(name, version_2, capsys):
     main([name, "--config", f"{name}/config.toml", "--dry-run"])
     assert json.loads(capsys.readouterr().out)["steps"] == 4
+
+
+@pytest.mark.parametrize("name", ["pretrain", "sft", "reward", "dpo", "ppo", "grpo"])
+def test_a_version_2_run_that_has_ended_prints_its_results_again(name, version_2, capsys):
+    model = Path(name, "model/model.safetensors").read_bytes()
+    main([name, "--out", name, "--resume", "--steps", "2"])
+    assert json.loads(capsys.readouterr().out)["steps"] == 2
+    assert Path(name, "model/model.safetensors").read_bytes() == model

@@ -4,8 +4,6 @@ from typing import Any
 
 from palm_flash.fast import chooser
 
-MIN_NEW_TOKENS = 1
-
 
 def applies(model: Any, config: Any, request: Any) -> bool:
     prompt = request.prompt

@@ -45,12 +45,15 @@ EXAMPLES = {
     "export": "--model runs/sft --out exported",
 }
 COMMON = "data prompts preset model reward out steps epochs batch_size seq_len lr resume config dry_run"
-GROUPS = {  # of TrainConfig's flags; the others are under "optimization"
+SECTIONS = {  # of a training command's help, in order. `_section` places the flags that are not named here
+    "common flags": COMMON,
+    "data and task": "",
+    "architecture": "",
+    "optimization": "",
     "length of the run, in place of --steps": "seconds tokens",
     "speed and memory": "device precision accumulate activation_checkpointing fp8 compile cuda_graphs parallel timeout",
     "logging and checkpoints": "log_every eval_every save_every stop_after keep tensorboard wandb",
 }
-TITLES = ("common flags", "flags", "data and task", "architecture", "optimization", *GROUPS)
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,15 @@ class Flag:
         return _read(self.scalars, items[0], source)
 
 
-def flags_of(kind: Any, default: Any = None) -> dict[str, Flag]:
+def flags_of(kind: Any, default: Any = None, path: tuple[str, ...] = ()) -> dict[str, Flag]:
     """By name. An outer field hides an inner one of the same name."""
     flags: dict[str, Flag] = {}
-    for flag in _walk(kind, default, ()):
-        if flag.name not in flags or len(flag.path) < len(flags[flag.name].path):
-            flags[flag.name] = flag
+    for field, hint, value in _fields(kind, default):
+        if is_dataclass(hint):
+            flags |= {name: flag for name, flag in flags_of(hint, value, (*path, field)).items() if name not in flags}
+        else:
+            name = RENAMED.get(field, field)
+            flags[name] = Flag(name, (*path, field), kind, _members(hint), value)
     return flags
 
 
@@ -106,7 +112,7 @@ def build(kind: Any, default: Any, values: Values) -> Any:
     for name, hint, value in _fields(kind, default):
         inner = {path[1:]: given for path, given in values.items() if path[0] == name}
         if is_dataclass(hint) and (inner or value is MISSING):
-            arguments[name] = build(hint, None if value is MISSING else value, inner)
+            arguments[name] = build(hint, value, inner)
         elif () in inner or value is not MISSING:
             arguments[name] = inner.get((), value)
     return kind(**arguments)
@@ -179,7 +185,7 @@ def _parser(flags: dict[str, Flag], name: str, about: str, positional: str | Non
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    groups = {title: parser.add_argument_group(title) for title in TITLES}
+    groups = {title: parser.add_argument_group(title) for title in ("flags", *SECTIONS)}
     trains = any(flag.owner is TrainConfig for flag in flags.values())
     docs = {owner: _docstrings(owner) for owner in {flag.owner for flag in flags.values() if with_help}}
     common = [flags[name] for name in COMMON.split() if trains and name in flags]
@@ -189,7 +195,7 @@ def _parser(flags: dict[str, Flag], name: str, about: str, positional: str | Non
             options = {"action": "extend", "nargs": "+"} if flag.sequence else {}
             options |= {"type": _text, "metavar": _metavar(flag)}
         text = _help(flag, docs.get(flag.owner, {}).get(flag.path[-1], ""))
-        groups[_title(flag) if trains else "flags"].add_argument(flag.spelling, dest=flag.name, help=text, **options)
+        groups[_section(flag) if trains else "flags"].add_argument(flag.spelling, dest=flag.name, help=text, **options)
     return parser
 
 
@@ -197,12 +203,10 @@ def _text(argument: str) -> str:
     return argument.removeprefix(VALUE)
 
 
-def _title(flag: Flag) -> str:
-    if flag.name in COMMON.split():
-        return "common flags"
-    if flag.owner is TrainConfig:
-        return next((title for title, names in GROUPS.items() if flag.name in names.split()), "optimization")
-    return "architecture" if issubclass(flag.owner, PaLMConfig) else "data and task"
+def _section(flag: Flag) -> str:
+    by_owner = "architecture" if issubclass(flag.owner, PaLMConfig) else "data and task"
+    by_owner = "optimization" if flag.owner is TrainConfig else by_owner
+    return next((title for title, names in SECTIONS.items() if flag.name in names.split()), by_owner)
 
 
 def _metavar(flag: Flag) -> str:
@@ -236,21 +240,13 @@ def _nearest(word: str, known: list[str]) -> str:
 
 
 def _fields(kind: Any, default: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each field's name, type and default. An inner config has the type of its value, which may be a subclass."""
+    """Each field's name, type, and value in `default` or else in the class. An inner config has its value's type."""
     hints = get_type_hints(kind)
     for field in fields(kind):
         if field.init:
             own = field.default if field.default_factory is MISSING else field.default_factory()
-            value = own if default is None else getattr(default, field.name)
+            value = getattr(default, field.name, own)
             yield field.name, type(value) if is_dataclass(value) else hints[field.name], value
-
-
-def _walk(kind: Any, default: Any, path: tuple[str, ...]) -> Iterator[Flag]:
-    for name, hint, value in _fields(kind, default):
-        if is_dataclass(hint):
-            yield from _walk(hint, None if value is MISSING else value, (*path, name))
-        else:
-            yield Flag(RENAMED.get(name, name), (*path, name), kind, _members(hint), value)
 
 
 def _members(hint: Any) -> tuple[Any, ...]:

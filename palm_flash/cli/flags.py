@@ -6,11 +6,12 @@ A value comes from a flag, else from the --config file, else from the run that i
 import argparse
 import filecmp
 import io
+import itertools
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -21,7 +22,6 @@ from palm_flash.cli.arguments import Flag, Values, build, flags_of, from_args, f
 from palm_flash.data.terminal import warn
 from palm_flash.distributed import world
 from palm_flash.extras import MissingExtra
-from palm_flash.runs import numbered
 from palm_flash.runs.folder import stored_settings
 from palm_flash.runs.ownership import check_open, has_checkpoint
 from palm_flash.runs.settings import OF_THE_LAUNCH, read_toml
@@ -30,6 +30,8 @@ from palm_flash.training.config import LENGTHS
 
 Config = TypeVar("Config")
 OUT, RESUME = ("train", "out"), ("train", "resume")
+RUNS = Path("runs")
+_made: list[Path] = []  # by this process, for runs that named no folder. `plain_errors` removes those that stay empty
 OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
 TRAINING_ADVICE = (
     "Raise --accumulate, which gives the same update, or add --activation-checkpointing; else lower --batch-size or "
@@ -84,7 +86,7 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
     given = layers[0] | given
     out, resume = given.get(OUT), given.get(RESUME, False)
     if resume and OUT not in given:
-        out = numbered.latest(name)
+        out = latest_run(name)
     stored = stored_settings(Path(out)) if resume and out else {}
     if out and stored and (has_checkpoint(out) or given.keys() <= {OUT, RESUME}):  # one that never saved may change
         layers.insert(0, _stored(flags, stored))
@@ -100,7 +102,7 @@ def parse_run(default: Config, args: list[str], name: str, description: str | No
         if out is not None:
             world.on_first(lambda: check_open(Path(out), resume))
         elif OUT not in given:  # --out None asks for no folder
-            config = replace(config, train=replace(config.train, out=world.on_first(lambda: numbered.claim(name))))
+            config = replace(config, train=replace(config.train, out=world.on_first(lambda: _new_folder(name))))
     if name != "pretrain":  # which knows the files behind its folders and patterns, and checks those
         _warn_of_overlap(config)
     return config
@@ -121,6 +123,26 @@ def peek(args: list[str], *names: str) -> argparse.Namespace:
     return given
 
 
+def latest_run(command: str) -> str | None:
+    runs = list(RUNS.glob(f"{command}-*/metrics.jsonl"))
+    return str(max(runs, key=lambda path: path.stat().st_mtime).parent) if runs else None
+
+
+def _new_folder(command: str) -> str:
+    """Make the next free runs/COMMAND-N. That is atomic, so runs that start together get one each."""
+    if not RUNS.exists():
+        _made.append(RUNS.absolute())
+    elif not RUNS.is_dir():
+        raise FileExistsError(f"{RUNS} is a file, so there is no {RUNS / command}-1; name a folder with --out")
+    RUNS.mkdir(exist_ok=True)  # a broken link fails here, and does not make every number look taken
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := RUNS / f"{command}-{number}").mkdir(parents=True)
+            break
+    _made.append(path.absolute())
+    return str(path)
+
+
 @contextmanager
 def plain_errors(command: str = "pretrain") -> Iterator[None]:
     """End the program on a user's mistake with one line. An error in the user's own code keeps its traceback."""
@@ -128,8 +150,7 @@ def plain_errors(command: str = "pretrain") -> Iterator[None]:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # a model can write any character
     format_warning, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
-        with numbered.removing_unused():
-            yield
+        yield
         world.leave()
     except KeyboardInterrupt:
         sys.exit(130)
@@ -151,6 +172,9 @@ def plain_errors(command: str = "pretrain") -> Iterator[None]:
         raise
     finally:
         warnings.formatwarning = format_warning
+        while _made:
+            with suppress(OSError):  # a folder that holds something stays
+                _made.pop().rmdir()
 
 
 def _one_line(message: Warning | str, *args: Any, **kwargs: Any) -> str:

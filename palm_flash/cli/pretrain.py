@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from palm_flash.cli.flags import parse_run, peek
+from palm_flash.cli.flags import latest_run, parse_run, peek
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.distributed import world
-from palm_flash.runs import numbered
 from palm_flash.runs.folder import stored_settings
 from palm_flash.tasks.pretrain import PretrainConfig, pretrain
 from palm_flash.tasks.pretrain.config import with_model_class
@@ -16,16 +15,16 @@ from palm_flash.tasks.pretrain.start import continuing
 
 
 def pretrain_config(args: list[str]) -> PretrainConfig:
-    given, others = peek(args, "preset"), peek(args, "device", "model", "num-tokens", "model-class", "out")
-    model_class = others.model_class
-    if others.resume and model_class is None and (out := others.out or numbered.latest("pretrain")):
+    given = peek(args, "preset", "device", "model", "num-tokens", "model-class", "out")
+    model_class = given.model_class
+    if given.resume and model_class is None and (out := given.out or latest_run("pretrain")):
         model_class = stored_settings(Path(out)).get("model_class")
-    default = with_model_class(recipe(given.preset, others.device or "auto"), model_class)
-    if others.model:
-        default = continuing(default, others.model)
+    default = with_model_class(recipe(given.preset, given.device or "auto"), model_class)
+    if given.model:
+        default = continuing(default, given.model)
     about = f"Train a PaLM on a corpus. --preset NAME sets the defaults below: {', '.join(RECIPES)}, or dN for depth N."
-    config = parse_run(default, given.rest, "pretrain", about)
-    if others.num_tokens is not None and config.tokenizer is not None:  # a preset's vocabulary grows unasked
+    config = parse_run(default, args, "pretrain", about)
+    if given.num_tokens is not None and config.tokenizer is not None:  # a preset's vocabulary grows unasked
         needed = load_tokenizer(config.tokenizer).vocab_size
         if config.model.num_tokens < needed:
             raise ValueError(

@@ -1,36 +1,33 @@
 """The processes that train together. With one process, all of this does nothing."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from palm_flash.waiting import waiting_for
+
+if TYPE_CHECKING:
+    from palm_flash.training.config import TrainConfig
+
 Item = TypeVar("Item")
 _started_here = False  # a group that the caller started is the caller's to end
 
 
-class Launch(Protocol):
-    """What `join` needs of a `TrainConfig`."""
-
-    @property
-    def parallel(self) -> str: ...
-
-    @property
-    def timeout(self) -> float: ...
-
-
-def join(config: Launch, device: torch.device) -> None:
+def join(config: "TrainConfig", device: torch.device) -> None:
     """Under torchrun, meet the other processes, unless that has been done."""
     global _started_here
     if joined() or "RANK" not in os.environ or (os.environ.get("WORLD_SIZE", "1") == "1" and config.parallel != "fsdp"):
         return
     # With gloo beside NCCL, the hosts can agree on something while their GPUs still work.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=config.timeout))
+    with waiting_for("the other processes to start"):
+        dist.init_process_group(backend, timeout=timedelta(seconds=config.timeout))
     _started_here = True
 
 
@@ -83,6 +80,15 @@ def gather(work: Callable[[], Item]) -> list[Item]:
 def on_first(work: Callable[[], Item]) -> Item:
     """Run `work` in the first process, while the others wait for its result."""
     return gather(lambda: work() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+@contextmanager
+def first_enters(context: AbstractContextManager) -> Iterator[None]:
+    """All processes run the block, and the first runs it inside `context`, such as a lock or a commit."""
+    with ExitStack() as stack:
+        on_first(lambda: stack.enter_context(context))
+        yield
+        on_first(stack.close)
 
 
 def share(items: Sequence[Item], parts: int = 1, team: int = 1) -> list[Sequence[Item]]:

@@ -4,6 +4,7 @@ import io
 import itertools
 import statistics
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -129,8 +130,8 @@ def _side_by_side(columns: list[list[list[str]]]) -> str:
 
 
 def draw(runs: list[Run], path: Path, by: str = "step", curves: tuple[str, ...] = ()) -> None:
-    """A panel for each of `curves`, with a line for each run that logged it."""
-    logged = {name for run in runs for line in run.metrics for name, value in line.items() if isinstance(value, float)}
+    """Write the chart of `curves`, or of the main figures, to `path`."""
+    logged = figures_of(runs)
     if unknown := [name for name in curves if name not in logged] or ([] if logged else ["anything"]):
         raise ValueError(f"no run has logged {unknown[0]}; --metrics can be {', '.join(sorted(logged)) or 'none yet'}")
     if path.suffix.lower() not in FORMATS:
@@ -138,28 +139,36 @@ def draw(runs: list[Run], path: Path, by: str = "step", curves: tuple[str, ...] 
     if path.is_dir() or (path.exists() and SIGNATURE.encode() not in path.read_bytes()):
         raise FileExistsError(f"{path} is there already, and compare did not write it; choose another --out")
     names = curves or [name for name in CURVES if name in logged]
+    image = chart(runs, names, by, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": SIGNATURE})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(image)
+
+
+def figures_of(runs: list[Run]) -> list[str]:
+    """The names of all that can be drawn."""
+    lines = (line for run in runs for line in run.metrics)
+    return list(dict.fromkeys(name for line in lines for name, value in line.items() if isinstance(value, float)))
+
+
+def chart(runs: list[Run], names: Sequence[str], by: str, **options: Any) -> bytes:
+    """An image with a panel for each of `names`, and a line for each run that logged it. `options` are `savefig`'s."""
     columns, rows = min(len(names), 3), -(-len(names) // 3)
     size = max(5 * columns, 7), 4 * rows + 0.25 * len(runs)
-    figure, lines = require("matplotlib.figure", "compare --out").Figure(figsize=size, layout="constrained"), {}
+    figure, lines = require("matplotlib.figure", "drawing a chart").Figure(figsize=size, layout="constrained"), {}
     for place, name in enumerate(names, start=1):
         panel = figure.add_subplot(rows, columns, place, title=name, xlabel=by, sharex=next(iter(figure.axes), None))
         panel.xaxis.set_major_formatter(lambda value, _: _short(value))
         panel.grid(alpha=0.3)
         for number, run in enumerate(runs):
             if points := [(line[by], line[name]) for line in run.metrics if name in line]:
-                style = {
-                    "color": f"C{number}",
-                    "linestyle": STYLES[number // 10 % 4],
-                    "marker": "." * (len(points) < 30),
-                }
-                (lines[number],) = panel.plot(*zip(*points), **style)
+                style, marker = STYLES[number // 10 % 4], "." if len(points) < 30 else ""
+                (lines[number],) = panel.plot(*zip(*points), color=f"C{number}", linestyle=style, marker=marker)
     labels = [_label(run, settings) for run, settings in zip(runs, differences(runs))]
     legend = figure.legend(list(lines.values()), [labels[number] for number in lines], loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": SIGNATURE})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(image.getvalue())
+    figure.savefig(image := io.BytesIO(), **options)
+    return image.getvalue()
 
 
 def _label(run: Run, settings: dict[str, Any]) -> str:

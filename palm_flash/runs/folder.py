@@ -10,19 +10,18 @@ import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from palm_flash.checkpoint.atomic import current, replacing
+from palm_flash.checkpoint.atomic import WRITING, current
 from palm_flash.checkpoint.folder import FORMAT_VERSION, Saved, read_header, read_tensors, write_model, write_tensors
 from palm_flash.data.terminal import warn
 from palm_flash.distributed import shards, world
-from palm_flash.runs.numbered import CLAIM
-from palm_flash.runs.ownership import STATE_SLICE, Ledger, check_free, check_open, has_checkpoint, held, this_process
+from palm_flash.runs.ownership import STATE_FILE, Ledger, check_free, check_open, has_checkpoint, held, this_process
 from palm_flash.runs.settings import as_toml, changed, flatten, read_toml
 
 OWN_OPTIMIZER = "optimizer/"  # begins the names of a state that the user's own optimizer restores for itself
@@ -75,51 +74,40 @@ class RunFolder:
         self.identity: dict[str, Any] = {"config": json.loads(json.dumps(settings)), "data_hash": data_hash}
         self.identity |= {"sources": dict(sources or {}), "code": dict(code or {})}
         self.version = FORMAT_VERSION
-        self.ledger = Ledger(path)
-        self._was_held = False
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """All processes enter, and the first takes the lock. A loop that is not running holds none."""
-        with ExitStack() as stack:
-            world.on_first(lambda: stack.enter_context(self._held()))
-            yield
-
-    @contextmanager
-    def _held(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with held(self.path):
-            self.ledger = Ledger(self.path)
-            if self._was_held and self.ledger.writer != this_process():
-                raise BlockingIOError(f"another process has taken over the run in {self.path}; resume it to go on")
-            yield
-            self._was_held = True
 
     def open(self, resume: bool, state: dict[str, Tensor]) -> dict[str, Any]:
         """The checkpoint's progress, or nothing if the run starts. A run that never saved is resumed by starting it."""
         world.on_first(lambda: check_open(self.path, resume))  # before the lock's file is made
-        with self.held():
+        with world.first_enters(held(self.path)):
             if not world.on_first(lambda: resume and has_checkpoint(self.path)):
                 world.on_first(lambda: self.create(restart=resume))
                 return {}
             progress = self.resume(state)
             return progress | {"first_loss": world.on_first(lambda: next(iter(self.history()), {}).get("loss"))}
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Hold the lock again. A loop holds none while it is idle, so another process may have come since `open`."""
+        with world.first_enters(held(self.path)):
+            if world.on_first(lambda: Ledger(self.path).writer != this_process()):
+                raise BlockingIOError(f"another process has taken over the run in {self.path}; resume it to go on")
+            yield
+
     def create(self, restart: bool = False) -> None:
         check_free(self.path, restart)
         if restart:
             print(f"{self.path} has no checkpoint yet, so the run starts from its first step", file=sys.stderr)
-        self.ledger.id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
-        self._begin_after(0)
-        (self.path / f"{CLAIM}{this_process()}").unlink(missing_ok=True)
-        if self.ledger.is_ours("summary.json"):  # of an attempt that diverged
+        ledger = Ledger(self.path)
+        ledger.id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
+        self._begin_after(0, ledger)
+        if ledger.is_ours("summary.json"):  # of an attempt that diverged
             (self.path / "summary.json").unlink()
 
     def resume(self, state: dict[str, Tensor]) -> dict[str, Any]:
         """Fill the live tensors in `state` from the checkpoint, and return its progress."""
         progress = world.gather(lambda: self._read(state))[0]
         self.version = progress["format_version"]
-        world.on_first(lambda: self._begin_after(progress["step"]))
+        world.on_first(lambda: self._begin_after(progress["step"], Ledger(self.path)))
         return progress
 
     def _read(self, state: dict[str, Tensor]) -> dict[str, Any]:
@@ -155,40 +143,44 @@ class RunFolder:
     def stored_state(self) -> dict[str, list[Tensor]]:
         """The checkpoint's tensors by name, each in as many pieces as there were processes to write its rows."""
         folder, stored = current(self.path / "state"), defaultdict(list)
-        slices = sorted(path for path in folder.iterdir() if STATE_SLICE.fullmatch(path.name))
+        slices = sorted(path for path in folder.glob("state-*") if STATE_FILE.fullmatch(path.name))
         for path in slices or [folder / "state.safetensors"]:
             for name, piece in read_tensors(path).items():
                 stored[name].append(piece)
         return dict(stored)
 
-    def _begin_after(self, step: int) -> None:
+    def _begin_after(self, step: int, ledger: Ledger) -> None:
         """Later steps will be logged again."""
         kept = "".join(json.dumps(line) + "\n" for line in self.history() if line["step"] <= step)
-        with replacing(self.path) as staging:
-            (staging / self.metrics.name).write_text(kept)
-            self.ledger.stage(staging, "config.toml", as_toml(self.identity["config"]))
+        with ledger.committing():
+            (ledger.staging / self.metrics.name).write_text(kept)
+            ledger.write("config.toml", as_toml(self.identity["config"]))
 
-    def save(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None, keep: int = 0) -> None:
-        """Replace the state, and the model if one is given, as one step that ends once every process has written."""
+    def save(
+        self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None, keep: int = 0,
+        files: Mapping[str, str] | None = None,
+    ) -> None:  # fmt: skip
+        """Replace the state, and the model and the `files` about it if they are given, in one commit."""
         model = model and replace(model, tensors=shards.collect(model.tensors))
-        with ExitStack() as commit:
-            staging = world.on_first(lambda: commit.enter_context(self._saving(keep if model else 0)))
-            world.gather(lambda: self._write(staging, progress, state, model))
-            world.on_first(commit.close)
+        with world.first_enters(self._committing(keep if model else 0, files or {})):
+            world.gather(lambda: self._stage(progress, state, model))
 
     @contextmanager
-    def _saving(self, keep: int) -> Iterator[Path]:
-        with replacing(self.path) as staging:
-            yield staging
-            self.ledger.carry_over(staging)
+    def _committing(self, keep: int, files: Mapping[str, str]) -> Iterator[None]:
+        with Ledger(self.path).committing() as ledger:
+            yield
+            ledger.carry_over()
+            for name, text in files.items():
+                ledger.write(name, text)
             if keep and has_checkpoint(self.path):
                 before = stored_progress(self.path)
-                self.ledger.keep_model(staging, before["best"]["best_step"] if before["best"] else before["step"])
+                ledger.keep_model(before["best"]["best_step"] if before["best"] else before["step"])
         if keep:
-            self.ledger.drop_models(keep)
+            with ledger.committing():
+                ledger.drop_models(keep)
 
-    def _write(self, staging: Path, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
-        first, folder = world.rank() == 0, staging / "state"
+    def _stage(self, progress: dict[str, Any], state: dict[str, Tensor], model: Saved | None) -> None:
+        first, staging, folder = world.rank() == 0, self.path / WRITING, self.path / WRITING / "state"
         if not staging.is_dir():
             raise FileNotFoundError(f"rank {world.rank()} does not see {self.path}; put --out on a shared file system")
         folder.mkdir(exist_ok=True)
@@ -218,5 +210,9 @@ class RunFolder:
     def history(self) -> list[dict[str, Any]]:
         return read_metrics(self.path)
 
+    def write(self, name: str, content: str | bytes) -> None:
+        with Ledger(self.path).committing() as ledger:
+            ledger.write(name, content)
+
     def summarize(self, summary: dict[str, Any]) -> None:
-        self.ledger.write("summary.json", json.dumps(summary, indent=2) + "\n")
+        self.write("summary.json", json.dumps(summary, indent=2) + "\n")

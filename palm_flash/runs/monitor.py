@@ -15,9 +15,11 @@ from tqdm import tqdm
 
 from palm_flash.data.terminal import printable
 from palm_flash.distributed import world
-from palm_flash.extras import require
+from palm_flash.runs.comparison import Run, chart, figures_of
 from palm_flash.runs.folder import RunFolder
+from palm_flash.runs.ownership import Ledger
 from palm_flash.runs.settings import flatten
+from palm_flash.waiting import waiting_for
 
 LINE_SECONDS = 10
 ON_THE_BAR = {
@@ -85,7 +87,7 @@ class Monitor:
                 self.loggers["TensorBoard"] = TensorBoard(folder.path)
         if wandb is not None and self.speaks:
             with self.optional("wandb"):
-                self.loggers["wandb"] = Wandb(wandb, folder.path, folder.ledger.id) if folder else Wandb(wandb)
+                self.loggers["wandb"] = Wandb(wandb, folder.path, Ledger(folder.path).id) if folder else Wandb(wandb)
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self.redraws, self.line_due = self.speaks and sys.stderr.isatty(), 0.0  # a log file gets whole lines instead
         screen, pause = (sys.stderr, 0.2) if self.redraws else (io.StringIO(), math.inf)
@@ -95,7 +97,8 @@ class Monitor:
     def optional(self, name: str) -> Iterator[None]:
         """For work that training does not depend on. Its first failure is reported."""
         try:
-            yield
+            with waiting_for(name):
+                yield
         except Exception as error:
             if name not in self.failed:
                 cause = " ".join(f"{type(error).__name__}: {error}".split())
@@ -129,6 +132,10 @@ class Monitor:
         if self.speaks:  # a sample can hold any byte, and control codes would act on the terminal
             tqdm.write(printable(text), file=sys.stderr)
 
+    def summarize(self, summary: dict[str, Any]) -> None:
+        if self.folder is not None:
+            self.folder.summarize(summary)
+
     def close(self) -> None:
         self.bar.close()
         for name, logger in self.loggers.items():
@@ -137,18 +144,8 @@ class Monitor:
 
     def draw_curves(self) -> None:
         """A panel in curves.png for each logged figure."""
-        if self.folder is None:
-            return
-        with self.optional("curves.png"):
-            history = self.folder.history()
-            names = dict.fromkeys(name for line in history for name, value in line.items() if isinstance(value, float))
-            names.pop("seconds", None)
-            rows = max(-(-len(names) // 3), 1)
-            figure = require("matplotlib.figure", "drawing").Figure(figsize=(12, 3 * rows), layout="constrained")
-            figure.suptitle(self.data_name, parse_math=False)
-            for place, name in enumerate(names, start=1):
-                points = [(line["step"], line[name]) for line in history if name in line]
-                panel = figure.add_subplot(rows, 3, place, title=name, xlabel="step")
-                panel.plot(*zip(*points), marker="." if len(points) < 30 else "")
-            figure.savefig(image := io.BytesIO(), format="png", dpi=80)
-            self.folder.ledger.write("curves.png", image.getvalue())
+        if self.folder is not None:
+            with self.optional("curves.png"):
+                runs = [Run(self.data_name, {}, {}, self.folder.history())]
+                names = [name for name in figures_of(runs) if name != "seconds"]
+                self.folder.write("curves.png", chart(runs, names, "step", format="png", dpi=70))

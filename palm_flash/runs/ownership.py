@@ -28,7 +28,7 @@ from palm_flash.runs import v1
 LEDGER, LOCK = ".palm-flash.json", ".palm-flash.lock"
 ENTRIES = ("model", "state", "metrics.jsonl", "summary.json", "config.json", "model.safetensors")
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json")
-STATE_SLICE = re.compile(r"state-\d{5}-of-\d{5}\.safetensors")
+STATE_FILE = re.compile(r"state(-\d{5}-of-\d{5})?\.safetensors")  # the whole, or one process's slice
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -66,6 +66,7 @@ def check_free(folder: str | Path | None, restart: bool = False) -> None:
 @contextmanager
 def held(folder: Path) -> Iterator[None]:
     """Hold the run against other processes. The lock is the operating system's, so a kill releases it."""
+    folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK, fallback_to_soft=False)  # a lock that outlived a kill would stop every resume
     try:
         lock.acquire(timeout=0.5)  # long enough for another process that only looks
@@ -98,10 +99,10 @@ def check_open(folder: Path, resume: bool) -> None:
 
 
 class Ledger:
-    """It is committed together with what it lists, so a kill cannot part the two."""
+    """The files that a run wrote. It is read afresh for each change, which is made inside `committing`."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, path = folder, current(folder / LEDGER)
+        self.folder, self.staging, path = folder, folder / WRITING, current(folder / LEDGER)
         unlisted = v1.own_files(folder) if has_checkpoint(folder) and not path.exists() else []
         stored: dict = read_json(path) if path.exists() else {"files": {file.name: _hash(file) for file in unlisted}}
         if not (isinstance(stored.get("files"), dict) and isinstance(stored.get("kept", []), list)):
@@ -111,26 +112,27 @@ class Ledger:
         self.kept: list[str] = stored.get("kept", [])  # earlier models, oldest first
         self.writer: str | None = stored.get("writer")  # the process that last wrote here
 
+    @contextmanager
+    def committing(self) -> Iterator["Ledger"]:
+        """What the block puts in `staging` is committed together with the ledger, so a kill cannot part the two."""
+        with replacing(self.folder):
+            yield self
+            stored = {"id": self.id, "writer": this_process(), "files": self.files, "kept": self.kept}
+            (self.staging / LEDGER).write_text(json.dumps(stored, indent=2))
+
     def write(self, name: str, content: str | bytes) -> None:
-        with replacing(self.folder) as staging:
-            self.stage(staging, name, content)
+        path = self.staging / self._free_name(name)
+        path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        self.files[path.name] = _hash(path)
 
-    def stage(self, staging: Path, name: str, content: str | bytes) -> None:
-        data = content.encode(errors="replace") if isinstance(content, str) else content
-        name = self._free_name(name)
-        (staging / name).write_bytes(data)
-        self.files[name] = hashlib.sha256(data).hexdigest()
-        self._stage_self(staging)
-
-    def keep_model(self, staging: Path, step: int) -> None:
+    def keep_model(self, step: int) -> None:
         """Copy the model of `step`, which the staged one is about to replace."""
         name = self._free_name(f"step-{step}")
-        (staging / name).mkdir()
+        (self.staging / name).mkdir()
         for file in MODEL_FILES:
             if (source := self.folder / "model" / file).exists():
-                self.files[f"{name}/{file}"] = _hash(shutil.copyfile(source, staging / name / file))
+                self.files[f"{name}/{file}"] = _hash(shutil.copyfile(source, self.staging / name / file))
         self.kept = [*(old for old in self.kept if old != name and (self.folder / old).exists()), name]
-        self._stage_self(staging)
 
     def drop_models(self, keep: int) -> None:
         """Delete all but the last `keep` of the earlier models. One that the user has touched in any way stays."""
@@ -143,16 +145,16 @@ class Ledger:
             self.files = {file: digest for file, digest in self.files.items() if file not in written}
         self.kept = self.kept[-keep:]
 
-    def carry_over(self, staging: Path) -> None:
+    def carry_over(self) -> None:
         """A save replaces model/ and state/ whole. What the user put in them, such as a model card, goes along."""
-        for part in ("model", "state"):
-            for old in (self.folder / part).glob("*") if (staging / part).is_dir() else ():
-                ours = old.name in MODEL_FILES if part == "model" else _is_state(old.name)
-                if not ours and not (new := staging / part / old.name).exists():
-                    if old.is_dir() and not old.is_symlink():
-                        shutil.copytree(old, new, symlinks=True)
-                    else:
-                        shutil.copy2(old, new, follow_symlinks=False)
+        for old in (path for part in ("model", "state") for path in (self.folder / part).glob("*")):
+            ours = old.name in MODEL_FILES if old.parent.name == "model" else STATE_FILE.fullmatch(old.name)
+            new = self.staging / old.parent.name / old.name
+            if not ours and new.parent.is_dir() and not new.exists():
+                if old.is_dir() and not old.is_symlink():
+                    shutil.copytree(old, new, symlinks=True)
+                else:
+                    shutil.copy2(old, new, follow_symlinks=False)
 
     def is_ours(self, name: str) -> bool:
         path = current(self.folder / name)
@@ -173,18 +175,10 @@ class Ledger:
             print(f"{self.folder / wanted} is not as this run wrote it, so it stays; writing {name}", file=sys.stderr)
         return name
 
-    def _stage_self(self, staging: Path) -> None:
-        stored = {"id": self.id, "writer": this_process(), "files": self.files, "kept": self.kept}
-        (staging / LEDGER).write_text(json.dumps(stored, indent=2))
-
 
 def _began(folder: Path) -> bool:
     """Whether one of our runs started in `folder`."""
     return current(folder / LEDGER).exists() or has_checkpoint(folder) or v1.began(folder)
-
-
-def _is_state(name: str) -> bool:
-    return name == "state.safetensors" or bool(STATE_SLICE.fullmatch(name))
 
 
 def _hash(path: Path) -> str:

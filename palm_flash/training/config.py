@@ -1,6 +1,7 @@
 """What every kind of training can set."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
@@ -100,6 +101,8 @@ class TrainConfig:
         if isinstance(self.batch_size, int) and self.batch_size > MAX_SIZE:
             raise ValueError(f"batch_size counts sequences, and is at most {MAX_SIZE:,}; lower --batch-size")
         check_range(self, "batch_size", 1, whole=True)
+        if isinstance(self.out, os.PathLike):  # the settings are stored as JSON
+            object.__setattr__(self, "out", os.fspath(self.out))
         if isinstance(self.out, str) and not self.out.strip():
             raise ValueError("out is empty, as from an unset variable; give --out a folder, or leave it out")
         check_range(self, "seed", 0, 2**32, whole=True)

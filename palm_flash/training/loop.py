@@ -1,6 +1,5 @@
 """The one training loop. Pretraining, SFT, reward models, DPO, PPO and GRPO are all tasks that it runs."""
 
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -18,9 +17,10 @@ from palm_flash.runtime.modules import evaluating
 from palm_flash.training import precision, report, user_code
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
-from palm_flash.training.step import Stepper, own_random_state, seed_step
+from palm_flash.training.step import Stepper, seed_step
 from palm_flash.training.stopping import Diverged, Health, exit_for, noting_signals
 from palm_flash.training.task import Batch, Task
+from palm_flash.waiting import waiting_for
 
 Result = TypeVar("Result")
 SAVE_SECONDS = 300
@@ -33,104 +33,107 @@ class Loop:
             if getattr(config, logger):
                 require(logger, f"--{logger}")
         self.task, self.config, self.settings = task, config, settings or {"train": asdict(config)}
-        classes = {kind for module in task.model.modules() for kind in type(module).__mro__}
-        code = user_code.digests([*classes, *config.own_functions().values()])
         if config.dry_run:
             return
         if config.resume and config.out is None:
             raise ValueError("resume needs out, the folder of the run")
-        self.stepper = Stepper(task, config)
+        with waiting_for("the optimizer to be set up"):
+            self.stepper = Stepper(task, config)
         self.folder = None
         progress: dict[str, Any] = {"step": 0, "seconds": 0.0, "tokens": 0, "best": None}
         if config.out is not None:
+            classes = {kind for module in task.model.modules() for kind in type(module).__mro__}
+            code = user_code.digests([*classes, *config.own_functions().values()])
             self.folder = RunFolder(Path(config.out), self.settings, task.data_hash, task.sources, code)
-            progress |= self.folder.open(config.resume, self.stepper.optimizer.state())
-            if progress["step"] and (own := self.stepper.optimizer.own):
-                own.restore(self.folder.stored_state())
-        self.step, self.best = progress["step"], progress["best"]  # best: the evaluation of the model that is kept
+            with waiting_for(f"the run in {config.out} to be opened"):
+                progress |= self.folder.open(config.resume, self.stepper.optimizer.state())
+                if progress["step"] and (own := self.stepper.optimizer.own):
+                    own.restore(self.folder.stored_state())
+        self.step, self.best = progress["step"], progress["best"]  # best: the evaluation of the model that is saved
         self.best_weights: dict[str, torch.Tensor] = {}  # where there is no folder to keep them in
         task.rate_scale = progress.get("rate_scale", task.rate_scale)
         self.clock = Clock(progress["seconds"], progress["tokens"])
-        self.tokens = progress.get("trained_tokens", progress["tokens"])  # the clock's leave out steps that compiled
+        task.tokens = progress.get("trained_tokens", progress["tokens"])  # the clock's leave out steps that compiled
         self.batch: Batch | None = None  # the latest
         self.loss: float | None = progress.get("loss")  # of the latest checkpoint's weights
-        self.path: dict[str, str] = {}  # the code that each part of the model trains on
         self.health = Health(progress.get("first_loss"))
 
     def run(self) -> dict[str, Any]:
         """Train until the config's length is reached, and return the summary. A longer config can be run next."""
         task, config = self.task, self.config
         if config.dry_run:
-            plan, words = report.dry_run(task, config)
-            _say(words)
-            return {"config": self.settings, **plan}
+            device = precision.pick_device(config.device)
+            dtype = precision.pick_dtype(config.precision, device)
+            return {"config": self.settings, **report.plan(task, config, device, dtype)}
         folder, stepper = self.folder, self.stepper
-        with folder.held() if folder else nullcontext(), own_random_state(stepper.device), stepper.releasing_graphs():
-            self.path = report.path(task, stepper)
-            _say(report.opening(task, config, stepper, self.settings, self.path))
+        with folder.training() if folder else nullcontext(), stepper.running():
+            self.opening = report.opening(task, config, stepper, self.settings)
             wandb = self.settings if config.wandb else None
             with closing(Monitor(folder, task.data_name, config.tensorboard, wandb)) as monitor:
                 try:
-                    monitor.results = self._train(monitor)
+                    with noting_signals() as signals:
+                        monitor.results = self._train(monitor, signals)
                 except Diverged as error:
-                    if monitor.folder is not None:
-                        monitor.folder.summarize(self._summary({"diverged": str(error)}))
+                    monitor.summarize(self._summary() | {"diverged": str(error)})
                     raise
                 return monitor.results
 
-    def _train(self, monitor: Monitor) -> dict[str, Any]:
+    def _train(self, monitor: Monitor, signals: list[int]) -> dict[str, Any]:
         task, config = self.task, self.config
         self.clock = Clock(self.clock.seconds, self.clock.tokens, queued=self.stepper.device.type != "cpu")
         progress, saved_at, results = world.on_first(self._progress), time.monotonic(), None
         task.model.train()
-        with noting_signals() as signals:
-            while progress < 1:
-                rate = self.train_step(progress)
-                before, step = progress, self.step
-                progress, overdue, signalled = self._agreed(saved_at, signals)
-                progress = max(progress, before)  # a reading can correct the clock's estimate downwards
-                stopping = bool(signalled) or step == config.stop_after
-                is_due = int(progress * task.evaluations) > int(before * task.evaluations)
-                evaluates = step % config.eval_every == 0 if config.eval_every else is_due
-                saves = step % config.save_every == 0 if config.save_every else overdue
-                evaluates, saves = evaluates or progress >= 1, saves or stopping or progress >= 1
-                if not (evaluates or saves or step == 1 or step % config.log_every == 0):
-                    continue
+        while progress < 1:
+            rate = self.train_step(progress)
 
-                line = self._measure() | {"lr": float(config.lr * rate)}
-                with self.clock.paused():
-                    results = self._evaluate(monitor, line) if evaluates else None
-                    improved = results is not None and self._is_best(results)
-                    monitor.log(line, progress)
-                    if saves or improved:
-                        self._save(with_model=improved or self.best is None)
-                        saved_at = time.monotonic()
-                    if improved:
-                        self._keep_best(monitor)
-                    if evaluates and (progress >= 1 or self.folder is not None):
-                        with monitor.optional("the sample"):  # after the save, which a GPU's fault would prevent
-                            if (sample := self._held_out(task.sample)) is not None:
-                                monitor.show_sample(sample, step)
-                if stopping and progress < 1:
-                    monitor.draw_curves()
-                    if self.folder is not None:
-                        monitor.say(f"Saved step {step}. To go on: --out {config.out} --resume")
-                    monitor.results = self._summary({})  # to the loggers, a planned stop is no failure
-                    if signalled:
-                        raise exit_for(signalled)
-                    return monitor.results
-            return self._finish(monitor, self.best or results or self._held_out(task.evaluate))
+            # What is due after this step? Most often nothing, and then the host does not wait for the GPU.
+            before, step = progress, self.step
+            progress, overdue, signalled = self._agreed(saved_at, signals)
+            progress = max(progress, before)  # a reading can correct the clock's estimate downwards
+            ends = progress >= 1
+            pauses = not ends and (bool(signalled) or step == config.stop_after)
+            is_time = int(progress * task.evaluations) > int(before * task.evaluations)
+            evaluates = ends or (step % config.eval_every == 0 if config.eval_every else is_time)
+            saves = ends or pauses or (step % config.save_every == 0 if config.save_every else overdue)
+            if not (evaluates or saves or step == 1 or step % config.log_every == 0):
+                continue
 
-    def _finish(self, monitor: Monitor, results: dict[str, Any]) -> dict[str, Any]:
-        results = results | self._held_out(self.task.finish)
+            # Evaluate, log, save and sample, with the clock stopped.
+            line = self._measure() | {"lr": float(config.lr * rate)}
+            with self.clock.paused():
+                results = self._evaluate(monitor, line) if evaluates else None
+                best = self._as_best(results) if results else None
+                monitor.log(line, progress)
+                if saves or best:
+                    self._save(best)
+                    saved_at = time.monotonic()
+                if evaluates and (ends or self.folder is not None):
+                    with monitor.optional("the sample"):  # after the save, which a GPU's fault would prevent
+                        if (sample := self._held_out(task.sample)) is not None:
+                            monitor.show_sample(sample, step)
+
+            if pauses:
+                monitor.draw_curves()
+                if self.folder is not None:
+                    monitor.say(f"Saved step {step}. To go on: --out {config.out} --resume")
+                monitor.results = self._summary()  # to the loggers, a planned stop is no failure
+                if signalled:
+                    raise exit_for(signalled)
+                return monitor.results
+        return self._finish(monitor, results)
+
+    def _finish(self, monitor: Monitor, latest: dict[str, Any] | None) -> dict[str, Any]:
+        """Describe the saved model. There is no `latest` evaluation if the run had ended before it was resumed."""
+        with waiting_for("the final evaluation"):
+            results = self.best or latest or self._held_out(self.task.evaluate)
+            results = (self._as_best(results) or results) | self._held_out(self.task.finish)
         self.health.check(results, self.step)
         first = self.health.first_loss
         if first is not None and self.loss is not None and (cause := self.task.decline(first, self.loss, results)):
             results["warning"] = f"the run ended worse than it began: {cause}; try a lower learning rate"
             monitor.say(f"warning: {results['warning']}")
-        summary = self._summary(results)
-        if monitor.folder is not None:
-            monitor.folder.summarize(summary)
+        summary = self._summary() | results
+        monitor.summarize(summary)
         monitor.draw_curves()
         if conclusion := self.task.conclusion(results):
             monitor.say(conclusion)
@@ -159,7 +162,7 @@ class Loop:
             while (batches := self._inference(lambda: next(updates, None))) is not None:
                 stepper(batches)
                 self.batch = batches[-1]
-        self.step, self.tokens = self.step + 1, self.tokens + task.tokens - tokens
+        self.step += 1
         self.clock.count(task.tokens - tokens, stepper.setup_seconds - setup_seconds)
         return rate
 
@@ -173,23 +176,24 @@ class Loop:
             return self._inference(work)
 
     def _measure(self) -> dict[str, Any]:
-        means = self.stepper.take_means()
+        task, means = self.task, self.stepper.take_means()
         self.health.check(means, self.step)
         speed = self.clock.read()
-        line = {"step": self.step, **means, **self.task.report(), "seconds": self.clock.seconds, "tokens": self.tokens}
+        line = {"step": self.step, **means, **task.report(), "seconds": self.clock.seconds, "tokens": task.tokens}
         if speed is not None:
             line["tokens_per_second"] = speed
-            if self.task.flops_per_token and (peak := precision.peak_flops(self.stepper.device)):
-                line["mfu"] = speed * self.task.flops_per_token / (peak * world.size())
+            if task.flops_per_token and (peak := precision.peak_flops(self.stepper.device)):
+                line["mfu"] = speed * task.flops_per_token / (peak * world.size())
         return line
 
     def _evaluate(self, monitor: Monitor, line: dict[str, Any]) -> dict[str, Any]:
         try:
-            results = self._held_out(self.task.evaluate)
+            with waiting_for("the evaluation"):
+                results = self._held_out(self.task.evaluate)
         except Exception:
             if world.size() == 1:  # several processes would wait for each other in different places
                 with monitor.optional("the save"):
-                    self._save(with_model=self.best is None)
+                    self._save()
             raise
         self.health.check(results, self.step)
         line |= results | {"data": self.task.data_name}
@@ -197,40 +201,40 @@ class Loop:
             monitor.say(f"step {self.step} on {self.task.data_name}: {figures}")
         return results
 
-    def _is_best(self, results: dict[str, Any]) -> bool:
+    def _as_best(self, results: dict[str, Any]) -> dict[str, Any] | None:
+        """`results` with their step, if the task ranks its evaluations and this one beats the saved model's."""
         merit = self.task.merit(results)
         if merit is None or (self.best is not None and merit <= self.task.merit(self.best)):
-            return False
-        self.best = results | {"best_step": self.step}
-        return True
+            return None
+        return results | {"best_step": self.step}
 
-    def _keep_best(self, monitor: Monitor) -> None:
-        if self.folder is None:
-            weights = self.stepper.optimizer.weights
-            self.best_weights = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
-        elif monitor.folder is not None:
-            for name, text in self.task.files().items():
-                monitor.folder.ledger.write(name, text)
-
-    def _save(self, with_model: bool) -> None:
-        """Every logged loss is of the weights before an update, so those to be saved get a pass of their own."""
-        optimizer, batch = self.stepper.optimizer, self.batch
+    @waiting_for("the checkpoint to be saved")
+    def _save(self, best: dict[str, Any] | None = None) -> None:
+        """Save the state. The model goes with it if it is the new `best`, or if no model has been ranked."""
+        task, optimizer, batch = self.task, self.stepper.optimizer, self.batch
         assert batch is not None
-        total, terms, _ = self._held_out(lambda: self.task.loss(batch))
+        # Every logged loss is of the weights before an update, so those to be saved get a pass of their own.
+        total, terms, _ = self._held_out(lambda: task.loss(batch))
         sums = world.total(torch.stack((total.float(), terms.float().to(total.device)))).tolist()
         self.loss, norm = sums[0] / max(sums[1], 1), shards.norm(list(optimizer.weights.values())).item()
         self.health.check({"loss": self.loss, "the weights' norm": norm}, self.step)
         if self.folder is not None:
             progress = {"step": self.step, "seconds": self.clock.seconds, "tokens": self.clock.tokens}
-            progress |= {"best": self.best, "trained_tokens": self.tokens, "loss": self.loss}
-            progress |= {"rate_scale": self.task.rate_scale}
-            self.folder.save(progress, optimizer.state(), self.task.saved() if with_model else None, self.config.keep)
+            progress |= {"best": best or self.best, "trained_tokens": task.tokens, "loss": self.loss}
+            progress |= {"rate_scale": task.rate_scale}
+            model = task.saved() if best or self.best is None else None
+            self.folder.save(progress, optimizer.state(), model, self.config.keep, task.files() if best else None)
+        elif best:
+            self.best_weights = {name: w.detach().to("cpu", copy=True) for name, w in optimizer.weights.items()}
+        self.best = best or self.best  # only now: a save that failed has left the earlier best in place
 
-    def _summary(self, results: dict[str, Any]) -> dict[str, Any]:
-        summary = report.summary(self.task, self.stepper, self.settings, self.path, self.clock, self.step, self.tokens)
-        return summary | results
-
-
-def _say(text: str) -> None:
-    if world.rank() == 0:
-        print(text, file=sys.stderr)
+    def _summary(self) -> dict[str, Any]:
+        return self.opening | {
+            "path": self.opening["path"] | {"step": self.stepper.describe()},
+            "steps": self.step,
+            "tokens": self.task.tokens,
+            "passes": self.task.size and self.step / self.task.size.steps_per_pass,
+            "setup_seconds": self.stepper.setup_seconds,
+            "train_seconds": self.clock.seconds,
+            "tokens_per_second": self.clock.tokens / self.clock.seconds if self.clock.tokens else 0.0,
+        }

@@ -1,16 +1,16 @@
-"""What a run says of itself: its plan, its opening line and its summary."""
+"""What a run says of itself before it trains: its plan, and the code that it will train on."""
 
+import sys
 from typing import Any
 
 import torch
 
 from palm_flash.distributed import world
-from palm_flash.training import precision
-from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.machine import attention_backend, paths, versions
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Task
+from palm_flash.waiting import waiting_for
 
 
 def steps_of(task: Task, config: TrainConfig) -> int | None:
@@ -20,8 +20,8 @@ def steps_of(task: Task, config: TrainConfig) -> int | None:
     return config.steps if task.size is None else task.size.steps(config)
 
 
-def plan(task: Task, config: TrainConfig) -> dict[str, Any]:
-    """It needs the model's shapes alone. What a timed run will get through is None."""
+def plan(task: Task, config: TrainConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Print the plan and return it. It needs the model's shapes alone. What a timed run will get through is None."""
     weights, steps, size = list(task.model.parameters()), steps_of(task, config), task.size
     figures: dict[str, Any] = {
         "data": task.data_name,
@@ -29,60 +29,39 @@ def plan(task: Task, config: TrainConfig) -> dict[str, Any]:
         "trained_parameters": sum(weight.numel() for weight in weights if weight.requires_grad),
         "steps": steps,
         "seconds": config.seconds,
+        "device": versions(device)["device"],
+        "dtype": str(dtype).removeprefix("torch."),
+        "processes": world.size(),
     }
     if size is not None:
         figures |= {"documents": size.documents, "train_tokens": size.tokens}
-        figures |= {
-            "tokens": steps and round(steps * size.step_tokens),
-            "passes": steps and steps / size.steps_per_pass,
-        }
+        figures["tokens"] = steps and round(steps * size.step_tokens)
+        figures["passes"] = steps and steps / size.steps_per_pass
+    _say(_in_words(figures, device))
     return figures | task.plan(steps)
 
 
-def dry_run(task: Task, config: TrainConfig) -> tuple[dict[str, Any], str]:
-    """The plan with its device, and the same in words. The path is left open: a kernel's trial needs weights."""
-    device = precision.pick_device(config.device)
-    dtype, figures = precision.pick_dtype(config.precision, device), plan(task, config)
-    machine = {"device": versions(device)["device"], "dtype": _name(dtype), "processes": world.size()}
-    return figures | machine, _in_words(figures, device, dtype)
-
-
-def path(task: Task, stepper: Stepper) -> dict[str, str]:
-    """All processes ask together, from inside a pass: outside one, a sharded embedding would look like an edit."""
-    ask = torch.enable_grad()(paths)
-    with torch.no_grad():
-        return stepper.parallel.infer(lambda: ask(task.model, stepper.device, stepper.dtype))
-
-
-def opening(task: Task, config: TrainConfig, stepper: Stepper, settings: dict[str, Any], path: dict[str, str]) -> str:
-    path = {"attention": _attention(task, stepper, settings)} | path
-    parts = "; ".join(f"{part}: {way}" for part, way in path.items())
-    return f"{_in_words(plan(task, config), stepper.device, stepper.dtype)}\nPath: {parts}"
-
-
-def summary(
-    task: Task, stepper: Stepper, settings: dict[str, Any], path: dict[str, str], clock: Clock, step: int, tokens: int
-) -> dict[str, Any]:
+def opening(task: Task, config: TrainConfig, stepper: Stepper, settings: dict[str, Any]) -> dict[str, Any]:
+    """Print the plan and the kernels, and return the part of the summary that is known by then."""
+    device, dtype = stepper.device, stepper.dtype
+    figures, ask = plan(task, config, device, dtype), torch.enable_grad()(paths)
+    # All processes ask together, from inside a pass: outside one, a sharded embedding would look like an edit.
+    with waiting_for("the kernels to be compiled and tried"):
+        with torch.no_grad():
+            path = stepper.parallel.infer(lambda: ask(task.model, device, dtype))
+        attention = attention_backend(task.model, dtype, settings.get("seq_len") or 0)
+    _say("Path: " + "; ".join(f"{part}: {way}" for part, way in ({"attention": attention} | path).items()))
     return {
         "config": settings,
-        "data": task.data_name,
         "data_sha256": task.data_hash,
-        "versions": versions(stepper.device),
-        "attention_backend": _attention(task, stepper, settings),
-        "path": path | {"step": stepper.describe()},
-        "dtype": _name(stepper.dtype),
-        "processes": world.size(),
-        "parameters": sum(weight.numel() for weight in task.model.parameters()),
-        "steps": step,
-        "tokens": tokens,
-        "passes": task.size and step / task.size.steps_per_pass,
-        "setup_seconds": stepper.setup_seconds,
-        "train_seconds": clock.seconds,
-        "tokens_per_second": clock.tokens / clock.seconds if clock.tokens else 0.0,
+        "versions": versions(device),
+        **{name: figures[name] for name in ("data", "parameters", "dtype", "processes")},
+        "attention_backend": attention,
+        "path": path,
     }
 
 
-def _in_words(figures: dict[str, Any], device: torch.device, dtype: torch.dtype) -> str:
+def _in_words(figures: dict[str, Any], device: torch.device) -> str:
     model = f"{figures['parameters']:,} parameters"
     if figures["trained_parameters"] != figures["parameters"]:
         model += f", {figures['trained_parameters']:,} of them trained"
@@ -92,13 +71,10 @@ def _in_words(figures: dict[str, Any], device: torch.device, dtype: torch.dtype)
         length += f", {figures['tokens']:,} tokens, {figures['passes']:,.{1 if figures['passes'] >= 1 else 3}f} passes"
     data = figures["data"] + (f" ({figures['train_tokens']:,} tokens)" if "train_tokens" in figures else "")
     processes = f", {world.size()} processes" * (world.size() > 1)
-    name = f"{device}, {versions(device)['device']}," if device.type == "cuda" else device
-    return f"Plan: {model}; {length} over {data}; on {name} in {_name(dtype)}{processes}"
+    name = f"{device}, {figures['device']}," if device.type == "cuda" else device
+    return f"Plan: {model}; {length} over {data}; on {name} in {figures['dtype']}{processes}"
 
 
-def _attention(task: Task, stepper: Stepper, settings: dict[str, Any]) -> str:
-    return attention_backend(task.model, stepper.dtype, settings.get("seq_len") or 0)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _say(text: str) -> None:
+    if world.rank() == 0:
+        print(text, file=sys.stderr)

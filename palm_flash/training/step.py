@@ -20,6 +20,7 @@ from palm_flash.training.config import TrainConfig
 from palm_flash.training.optimizer import Optimizer
 from palm_flash.training.parallel import can_capture, is_sharded, parallelize
 from palm_flash.training.task import Batch, Loss, Task
+from palm_flash.waiting import waiting_for
 
 MAX_GRAPHS = 96  # further shapes run without one
 
@@ -64,7 +65,9 @@ class Stepper:
 
     def whole_step(self) -> AbstractContextManager:
         """Around a step and the making of its batches. On a GPU all of the first is setup, since rollouts compile."""
-        return self._as_setup() if self.device.type == "cuda" and not self.setup_seconds else nullcontext()
+        if self.device.type == "cuda" and not self.setup_seconds:
+            return self._as_setup("the first step, which compiles kernels")
+        return nullcontext() if self.sums else waiting_for("the first step")
 
     def __call__(self, batches: list[Batch]) -> None:
         self.optimizer.refresh_casts()
@@ -73,18 +76,20 @@ class Stepper:
         elif self.uses_graphs and self.graphs.has_room():
             if not world.joined():  # DDP's hooks hang on the accumulators
                 graphs.renew_accumulators(self.optimizer.weights.values())
-            with self._as_setup():
+            with self._as_setup("the capture of a CUDA graph"):
                 self.graphs.record(self._update, batches, self._forward)
         else:
             self._update(batches)
 
     @contextmanager
-    def releasing_graphs(self) -> Iterator[None]:
-        """NCCL cannot shut down while a CUDA graph holds one of its collectives. One process keeps its graphs."""
+    def running(self) -> Iterator[None]:
+        """Around a run. Afterwards the caller has their random state back, and can shut NCCL down."""
+        devices, kind = ([], "cuda") if self.device.type == "cpu" else ([self.device], self.device.type)
         try:
-            yield
+            with torch.random.fork_rng(devices, device_type=kind):
+                yield
         finally:
-            if world.joined():
+            if world.joined():  # NCCL would wait for a graph that holds its collectives. One process keeps its graphs
                 self.graphs.by_shapes.clear()
 
     def take_means(self) -> dict[str, float]:
@@ -137,11 +142,12 @@ class Stepper:
             self.sums[name].add_(value.detach())
 
     @contextmanager
-    def _as_setup(self) -> Iterator[None]:
+    def _as_setup(self, what: str) -> Iterator[None]:
         torch.cuda.synchronize()
         origin = time.perf_counter() - self.setup_seconds  # so that setup inside this counts once
-        yield
-        torch.cuda.synchronize()
+        with waiting_for(what):
+            yield
+            torch.cuda.synchronize()
         self.setup_seconds = time.perf_counter() - origin
 
 
@@ -154,10 +160,3 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-def own_random_state(device: torch.device) -> AbstractContextManager:
-    """Gives the caller's random state back at the end."""
-    return (
-        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    )

@@ -61,7 +61,7 @@ class Task(ABC):
     fixed_shapes = False  # few batch shapes, and a `loss` that never waits for the GPU: it can be a CUDA graph
     rounded_shapes = False  # the same, with the dozens of shapes that `batches.pad` rounds to
     flops_per_token = 0  # for MFU; 0 if unknown
-    tokens = 0  # `updates` adds the tokens it hands out, over all processes
+    tokens = 0  # `updates` adds the tokens it hands out, over all processes. The count is resumed
     best_by: str | None = None  # the saved model is the one with the highest such evaluation; None for the latest
     evaluations = 5  # spread evenly over the run, unless `eval_every` is set
     rate_scale = 1.0  # a factor on the scheduled learning rate. A task may change it between steps, and it is resumed

@@ -1,11 +1,17 @@
 import json
 import signal
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from palm_flash import PaLM
+from palm_flash.checkpoint.atomic import replacing
+from palm_flash.runs.folder import stored_progress
 from palm_flash.tasks.pretrain import pretrain, pretraining_loop
 from palm_flash.training.loop import Diverged
 from palm_flash.training.step import seed_step
@@ -171,3 +177,69 @@ def test_an_estimate_that_is_corrected_downwards_repeats_no_evaluation(config):
     loop._progress = iter([0.0, 0.21, 0.19, 0.22, 1.0]).__next__
     loop.run()
     assert [line["step"] for line in history(config()) if "valid_bpb" in line] == [1, 4]
+
+
+def ranking(loop, merits):
+    """The loop's task ranks its evaluations by `merits`, and describes each in a file."""
+    loop.task.best_by, loop.task.evaluate = "merit", lambda: {"merit": merits[loop.step - 1]}
+    loop.task.files = lambda: {"about.json": json.dumps(loop.task.model.norm.weight.tolist())}
+    return loop
+
+
+def test_every_commit_leaves_the_model_its_evaluation_and_its_files_in_agreement(config, monkeypatch):
+    """A kill leaves the folder as one of its commits did."""
+    out, described = Path(config().train.out), {}
+    loop = ranking(pretraining_loop(config(steps=5, eval_every=1, save_every=1, keep=1)), [1, 3, 2, 4, 0])
+
+    @contextmanager
+    def checked(folder):
+        with replacing(folder) as staging:
+            yield staging
+        gain = PaLM.from_pretrained(out).norm.weight.tolist()
+        assert json.loads((out / "about.json").read_text()) == gain
+        described.setdefault(loop.step, loop.task.model.norm.weight.tolist())
+        assert described[stored_progress(out)["best"]["best_step"]] == gain
+
+    monkeypatch.setattr("palm_flash.runs.ownership.replacing", checked)
+    assert loop.run()["best_step"] == 4 and list(described) == [1, 2, 3, 4, 5]
+
+
+def test_a_best_model_that_could_not_be_saved_is_not_reported_as_saved(config):
+    loop = ranking(pretraining_loop(config(steps=3, eval_every=1)), [1, 3, 0])
+    full_disk = mock.patch("palm_flash.runs.folder.write_model", side_effect=OSError("No space left"))
+    try:
+        with pytest.raises(OSError, match="No space"):
+            at_step(loop, 1, full_disk.start).run()
+    finally:
+        full_disk.stop()
+    assert loop.run()["best_step"] == stored_progress(config().train.out)["best"]["best_step"] == 1
+
+
+def test_a_task_resumes_its_count_of_tokens(config):
+    pretrain(config(stop_after=2))
+    assert pretraining_loop(config(resume=True)).task.tokens == 2 * 4 * 16
+
+
+def test_out_may_be_a_path(config, tmp_path):
+    run = config(steps=1)
+    summary = pretrain(replace(run, train=replace(run.train, out=tmp_path / "path")))
+    assert summary["config"]["train"]["out"] == str(tmp_path / "path")
+
+
+def test_only_a_wait_that_lasts_is_explained(config, monkeypatch, capsys):
+    def until_announced():
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer):
+                thread.join()
+        return {}
+
+    monkeypatch.setattr("palm_flash.waiting.PATIENCE", 1000)
+    loop = pretraining_loop(config(None, steps=2, eval_every=2))
+    loop.run()
+    assert "Waiting" not in capsys.readouterr().err
+    monkeypatch.setattr("palm_flash.waiting.PATIENCE", 0)
+    loop = pretraining_loop(config(None, steps=2, eval_every=2))
+    loop.task.evaluate = until_announced
+    at_step(loop, 0, until_announced).run()
+    err = capsys.readouterr().err
+    assert err.count("Waiting for the first step ...") == err.count("Waiting for the evaluation ...") == 1
