@@ -62,9 +62,7 @@ class Loop:
         """Train until the config's length is reached, and return the summary. A longer config can be run next."""
         task, config = self.task, self.config
         if config.dry_run:
-            device = precision.pick_device(config.device)
-            dtype = precision.pick_dtype(config.precision, device)
-            return {"config": self.settings, **report.plan(task, config, device, dtype)}
+            return {"config": self.settings, **report.dry_run(task, config)}
         folder, stepper = self.folder, self.stepper
         with folder.training() if folder else nullcontext(), stepper.running():
             self.opening = report.opening(task, config, stepper, self.settings)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from palm_flash.distributed import world
+from palm_flash.training import precision
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.machine import attention_backend, paths, versions
 from palm_flash.training.step import Stepper
@@ -39,6 +40,12 @@ def plan(task: Task, config: TrainConfig, device: torch.device, dtype: torch.dty
         figures["passes"] = steps and steps / size.steps_per_pass
     _say(_in_words(figures, device))
     return figures | task.plan(steps)
+
+
+def dry_run(task: Task, config: TrainConfig) -> dict[str, Any]:
+    """The plan alone, since a kernel's trial needs weights."""
+    device = precision.pick_device(config.device)
+    return plan(task, config, device, precision.pick_dtype(config.precision, device))
 
 
 def opening(task: Task, config: TrainConfig, stepper: Stepper, settings: dict[str, Any]) -> dict[str, Any]:

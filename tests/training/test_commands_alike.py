@@ -86,7 +86,7 @@ def test_killed_at_random_moments_the_same_line_reaches_the_same_weights(name):
 @each_command
 def test_a_run_keeps_to_its_plan_and_its_config_file_repeats_it(name, capsys):
     args, before = line(name, "--tokens 70"), set(Path().glob("*"))
-    with mock.patch.object(report, "plan", wraps=report.plan) as planned:
+    with mock.patch.object(report, "dry_run", wraps=report.dry_run) as planned:
         plan = result([*args, "--dry-run"], capsys)
     assert max(planned.call_args.args[0].model.parameters(), key=torch.numel).is_meta
     assert set(Path().glob("*")) - {Path("__pycache__")} == before and plan["documents"] and plan["train_tokens"]
