@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import SERIAL, TOLERANCE, relative_error, small_palm
+from support import TOLERANCE, relative_error, small_palm
 
 from palm_flash import RewardModel
 from palm_flash.layers.sequences import Packing
@@ -15,6 +15,7 @@ from palm_flash.training.step import Stepper
 from palm_flash.training.task import Loss, Task
 
 SHAPE = {"dim": 128, "heads": 4, "dim_head": 32, "ff_mult": 2}
+LLAMA = {"dim": 192, "kv_heads": 2, "parallel_block": False, "norm": "rms"}
 
 
 def random_rows(count, longest):
@@ -36,7 +37,7 @@ def test_packed_rows_give_the_states_and_gradients_of_padded_ones(device, option
     assert max(map(relative_error, *results)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("pieces", "options"), [(1, {}), (2, {}), (1, SERIAL | {"tie_embeddings": True})])
+@pytest.mark.parametrize(("pieces", "options"), [(1, {}), (2, {}), (1, LLAMA)])
 def test_a_shared_prompt_is_run_once_and_gives_the_same(device, pieces, options):
     dtype, palm = torch.bfloat16 if device.type == "cuda" else torch.float32, small_palm(**SHAPE | options).to(device)
     rows = [(p, r) for p, _ in random_rows(3, 200)[:3] for _, r in random_rows(3, 40)]  # with an empty response each
@@ -46,7 +47,7 @@ def test_a_shared_prompt_is_run_once_and_gives_the_same(device, pieces, options)
     assert whole["shared"].sum() == sum(len(prompt) for prompt, _ in rows) * (4 - pieces) // 4
     for batch in batches.deal(whole, pieces):
         tokens, mask, results = batch["tokens"], batch["mask"], []
-        upstream = torch.randn(int(mask.sum()), 128, device=device)
+        upstream = torch.randn(int(mask.sum()), palm.config.dim, device=device)
         for packed in (Packing(len(batch["packed"]), batch["shared"]), None):
             with torch.autocast(device.type, torch.bfloat16, enabled=bool(packed) and dtype == torch.bfloat16):
                 hidden = palm.hidden_states(tokens, mask, packed=packed)[mask].float()
@@ -85,7 +86,7 @@ class Responses(Task):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("lora", "options"), [(False, {}), (True, {}), (False, SERIAL | {"dim": 192})])
+@pytest.mark.parametrize(("lora", "options"), [(False, {}), (True, {}), (False, LLAMA)])
 def test_packed_and_graphed_tuning_follows_the_plain_path_with_bounded_graphs(lora, options, monkeypatch):
     monkeypatch.setattr("palm_flash.training.step.MAX_GRAPHS", 3)
     monkeypatch.setattr("palm_flash.training.optimizer.COMPILED_FROM", 1)

@@ -25,7 +25,7 @@ SHAPE = {"dim": 128, "heads": 3, "dim_head": 32, "ff_mult": 2}
         ({"finetune_scopes": ("a",)}, True),
         ({"qk_rmsnorm": True, "rotary_xpos_scale_base": 64, "z_loss": 0.01}, True),
         (SERIAL | {"dim": 192, "finetune_scopes": ("a",), "depth": 1}, True),
-        (GROUPED | {"norm": "layer", "depth": 1}, False),
+        (GROUPED | {"norm": "layer", "depth": 1}, True),
         pytest.param(
             {"dim": 640, "dim_head": 256, "qk_rmsnorm": True, "embed_scale": 8.0}, True, marks=pytest.mark.gpu
         ),
