@@ -74,6 +74,8 @@ class RewardModel(Pretrained):
         self.metadata = dict(palm.metadata)
         merge_default_scope(self.palm)
         self.palm.requires_grad_(not use_lora)
+        if not palm.config.tie_embeddings:  # a reward needs no logits, and DDP would wait for this gradient
+            self.palm.output_emb.requires_grad_(False)
         if use_lora:
             self.palm.add_finetune_params(SCOPE, lora_r)
             self.palm.default_scope = SCOPE

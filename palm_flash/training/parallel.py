@@ -68,7 +68,7 @@ class Sharded(SingleProcess):
         if device.type == "cpu" and not FSDP_ON_CPU:
             raise ValueError(f"PyTorch {torch.__version__} cannot run fsdp on a CPU; use --parallel ddp, or upgrade")
         # The fused block does return a view, and nothing writes to it.
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .*ParallelBlock.* returned a view")
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .*Block.* returned a view")
         self.root: Any = _Root([task.model, task.reference]).float()  # a unit's weights share one dtype
         unsharded = list(task.model.parameters())
         mesh = init_device_mesh(device.type, (world.size(),))
