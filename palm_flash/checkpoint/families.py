@@ -116,7 +116,7 @@ def to_config(config: PaLMConfig) -> dict[str, Any]:
         raise ValueError(f"heads={config.heads} cannot be exported: in Llama, it must divide dim={config.dim}")
     if name == "cohere" and config.qk_rmsnorm:  # see `portable`. The first half of such a head turns as ours does
         ours |= {"dim_head": 2 * config.dim_head, "rotary_base": config.rotary_base**2}
-    theirs = {"architectures": [FAMILIES[name].architecture], "model_type": name, "dtype": "float32"}
+    theirs: dict[str, Any] = {"architectures": [FAMILIES[name].architecture], "model_type": name, "dtype": "float32"}
     theirs |= {key: ours[option] for option, key in (KEYS | FAMILIES[name].keys).items()}
     theirs |= {"hidden_act": "silu", "attention_bias": False, "rope_theta": float(ours["rotary_base"])}
     if scaling := config.rotary_scaling:
@@ -129,9 +129,7 @@ def to_config(config: PaLMConfig) -> dict[str, Any]:
 def from_config(given: dict[str, Any]) -> PaLMConfig:
     """The PaLM that a config.json of `transformers` describes, or an error that names the key that we cannot follow."""
     if (family := FAMILIES.get(name := given["model_type"])) is None:
-        raise ValueError(
-            f"its model_type is {name!r}, and the families that palm-flash takes are {', '.join(FAMILIES)}"
-        )
+        raise ValueError(f"its model_type is {name!r}, and the ones that palm-flash takes are {', '.join(FAMILIES)}")
     rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     theirs = family.defaults | {key: value for key, value in (given | rope).items() if value is not None}
@@ -150,7 +148,7 @@ def from_config(given: dict[str, Any]) -> PaLMConfig:
         warnings.warn(f"config.json has keys that are no part of {name}, and are ignored: {unknown}", stacklevel=1)
 
     theirs = {"num_key_value_heads": heads, "head_dim": dim // heads} | theirs
-    ours = family.options | {option: theirs[key] for option, key in keys.items()}
+    ours: dict[str, Any] = family.options | {option: theirs[key] for option, key in keys.items()}
     ours["rotary_scaling"] = tuple(theirs[key] for key in SCALINGS[kind]) or None
     if ours["ff_dim"] % dim == 0:
         ours |= {"ff_mult": ours["ff_dim"] // dim, "ff_dim": None}

@@ -93,7 +93,7 @@ def write_model(folder: Path, saved: Saved) -> None:
     optional = {"class": saved.architecture, "swapped": saved.swapped, "metadata": saved.metadata}
     if int8_names(saved.tensors):  # any byte is a valid int8 weight, so damage would show in nothing else
         optional |= {"quantization": "int8", "sha256": _sha256(folder / "model.safetensors")}
-    optional["tokenizer_config"] = saved.tokenizer and saved.tokenizer.config
+    optional["tokenizer_config"] = dict(saved.tokenizer.config) if saved.tokenizer else None
     added = {name: value for name, value in optional.items() if value}
     is_newest = "tokenizer_config" in added or saved.config.get("palm", saved.config).keys() & ABLATIONS
     version = NEWEST_VERSION if is_newest else 2 if added else 1
@@ -153,8 +153,8 @@ def read_model_header(path: Path) -> dict[str, Any]:
 def check_metadata(metadata: dict[str, Any], path: Path) -> None:
     """Of the keys that we read. Any other is the user's."""
     for name, kind in (("chat", int), ("trained_length", int), ("end_token_trained", bool), ("base", dict)):
-        if name in metadata and (type(value := metadata[name]) is not kind or (kind is int and value < 1)):
-            raise ValueError(f"{path} has the invalid metadata {name}={value!r:.40}; restore it from a copy")
+        if name in metadata and (type(metadata[name]) is not kind or (kind is int and metadata[name] < 1)):
+            raise ValueError(f"{path} has the invalid metadata {name}={metadata[name]!r:.40}; restore it from a copy")
 
 
 def check_replaceable(folder: Path, tokenizer: Tokenizer | None) -> None:

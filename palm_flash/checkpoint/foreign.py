@@ -35,7 +35,7 @@ def foreign_header(folder: Path) -> dict[str, Any]:
         is_export = OURS in theirs or (config.parallel_block and config.kv_heads == 1)  # the first ones had no key
         metadata = theirs.get(OURS, {}).get("metadata", {}) if is_export else _public_metadata(folder, theirs)
         check_metadata(metadata, folder / "config.json")
-    settings = config.arguments() | {"finetune_scopes": {}, "default_scope": None}
+    settings: dict[str, Any] = config.arguments() | {"finetune_scopes": {}, "default_scope": None}
     return {"kind": "palm", "config": settings, "metadata": metadata}
 
 

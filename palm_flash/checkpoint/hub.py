@@ -7,7 +7,7 @@ from pathlib import Path
 from palm_flash.checkpoint.atomic import current
 from palm_flash.checkpoint.folder import read_model_header
 from palm_flash.checkpoint.foreign import INDEX, foreign_header, is_foreign, shard_names
-from palm_flash.extras import require
+from palm_flash.data.tokenizer import hub_file
 
 FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 # What a repository of `transformers` may hold beside its config and weights. Nothing else is fetched.
@@ -26,31 +26,19 @@ def locate(source: str | Path) -> Path:
     # runs/typo and weights/palm.pt are mistaken paths, which should not be sent anywhere.
     if match is None or Path(match[2]).exists() or match[1].endswith(FILE_SUFFIXES):
         raise FileNotFoundError(f"{source} does not exist; give a run folder, a model folder, a file or a Hub id")
-    repository, inside = match[1], match[3]
-    if inside.endswith(FILE_SUFFIXES):
-        return _download(repository, inside)
-    config = _download(repository, f"{inside}/config.json")
+    repository, inside = match[1], f"{match[3]}/"[1:]
+    if match[3].endswith(FILE_SUFFIXES):
+        return hub_file(repository, match[3][1:])
+    config = hub_file(repository, f"{inside}config.json")
     commit = config.parents[inside.count("/")].name  # the cache names a snapshot so; all files come from this one
     if is_foreign(config.parent):
         foreign_header(config.parent)  # a model that we cannot run is refused before its weights are fetched
         for name in OPTIONAL:
             with suppress(FileNotFoundError):
-                _download(repository, f"{inside}/{name}", commit)
+                hub_file(repository, f"{inside}{name}", commit)
         names = shard_names(config.parent)
     else:
         names = ["model.safetensors", *{read_model_header(config)["tokenizer"]} & {"tokenizer.json"}]
     for name in names:
-        _download(repository, f"{inside}/{name}", commit)
+        hub_file(repository, f"{inside}{name}", commit)
     return config.parent
-
-
-def _download(repository: str, name: str, commit: str | None = None) -> Path:
-    hub = require("huggingface_hub", f"{repository} is not a local path, and fetching it from the Hub")
-    try:
-        return Path(hub.hf_hub_download(repository, name[1:], revision=commit))
-    except Exception as error:  # the HTTP client's errors, which differ between versions, come through unwrapped
-        is_absent = isinstance(error, FileNotFoundError) or type(error).__name__.endswith("EntryNotFoundError")
-        raise (FileNotFoundError if is_absent else OSError)(
-            f"{repository} is not a local path, and the Hub gave no {name[1:]} for it ({type(error).__name__}); "
-            "check the name, the connection and the free disk space"
-        ) from error

@@ -39,21 +39,21 @@ def read_tokenizer(folder: Path) -> tuple[Tokenizer | None, int | None]:
     if (layout := chat.layout_of_template(template)) is None and template:
         config["chat_template"] = template
 
-    tokenizer = SubwordTokenizer(file, config | {"stop_tokens": []})
+    tokenizer = SubwordTokenizer(file, config | {"stop_tokens": []})  # with any config, it finds its BOS token
     end = tokenizer.special_tokens[tokenizer.eos_token]
     if config.get("eos_token", end) != end:
         raise ValueError(f"its end token is {config['eos_token']!r}, which is not in its tokenizer.json")
     stops = {tokenizer.eos_token}
     for ids in (model.get("eos_token_id") for model in models):
-        stops |= set(ids if isinstance(ids, list) else [ids]) & tokenizer.special_tokens.keys()
+        stops |= {i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < tokenizer.vocab_size}
     if "chat_template" in config:  # the token that it puts after a reply, which a base model's config may not list
         ids, marks = chat.encode([chat.Message("user", "Hi"), chat.Message("assistant", "Hello", True)], tokenizer)
         stops.update([i for i, learned in zip(ids, marks) if learned and i in tokenizer.special_tokens][-1:])
     usual = next((name for name in END_TOKENS if tokenizer.backend.token_to_id(name) is not None), None)
     if "chat_template" in config or tokenizer.start or len(stops) > 1 or end != usual:
-        return SubwordTokenizer(
-            file, {"eos_token": end, "pad_token": end, **config, "stop_tokens": sorted(stops)}
-        ), layout
+        config = {"eos_token": end, "pad_token": end, **config, "stop_tokens": sorted(stops)}
+        return SubwordTokenizer(file, config), layout
+    # A config would say nothing new, and would set this tokenizer apart from the same one in a run.
     is_bytes = tokenizer.vocab_size == 256 and tokenizer.backend.get_vocab() == byte_definition()["model"]["vocab"]
     return ByteTokenizer() if is_bytes else SubwordTokenizer(file), layout
 

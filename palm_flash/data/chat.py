@@ -128,9 +128,8 @@ def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: boo
         if message.learned and not as_prompt:
             end = len(text_of(turn + 1, False) if messages[turn + 1 :] else text)
             # Many templates fail on no messages at all, so a reply that opens the chat is found by its text.
-            prompt = (
-                text_of(turn, True) if turn else text[: text.rfind(tokenizer.escaped(message.content).strip(), 0, end)]
-            )
+            reply = tokenizer.escaped(message.content).strip()
+            prompt = text_of(turn, True) if turn else text[: text.rfind(reply, 0, end)]
             begin = next((i for i, (a, b) in enumerate(zip(prompt, text)) if a != b), len(prompt))
             for place in (i for i, span in enumerate(spans) if span[1] > begin and span[0] < end):
                 marks[place] = True

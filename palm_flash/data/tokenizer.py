@@ -226,18 +226,20 @@ def load_tokenizer(spec: str | Path = "bytes") -> Tokenizer:
     if path.is_dir():
         path /= FILE_NAME
     elif not path.exists() and isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):
-        path = _download(spec)
+        path = hub_file(spec, FILE_NAME)
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist; give 'bytes', a {FILE_NAME}, its folder or a Hub name")
     return SubwordTokenizer(path)
 
 
-def _download(name: str) -> Path:
-    hub = require("huggingface_hub", f"Fetching the tokenizer {name}")
+def hub_file(repository: str, name: str, commit: str | None = None) -> Path:
+    """A file of a model on the Hugging Face Hub, in the client's cache. One that it lacks is a FileNotFoundError."""
+    hub = require("huggingface_hub", f"{repository} is not a local path, and fetching it from the Hub")
     try:
-        return Path(hub.hf_hub_download(name, FILE_NAME))
+        return Path(hub.hf_hub_download(repository, name, revision=commit))
     except Exception as error:  # the HTTP client's errors, which differ between versions, come through unwrapped
-        raise OSError(
-            f"{name} is not a local path, and the Hub gave no {FILE_NAME} for it ({type(error).__name__}); "
-            "check the name and the connection, or give the file"
+        is_absent = isinstance(error, FileNotFoundError) or type(error).__name__.endswith("EntryNotFoundError")
+        raise (FileNotFoundError if is_absent else OSError)(
+            f"{repository} is not a local path, and the Hub gave no {name} for it ({type(error).__name__}); "
+            "check the name, the connection and the free disk space"
         ) from error

@@ -10,7 +10,7 @@ from palm_flash.data.tokenizer import load_tokenizer
 def own_folder_and_no_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("palm_flash.runs.monitor.Monitor.draw_curves", lambda self: None)
-    monkeypatch.setattr("palm_flash.checkpoint.hub.require", lambda *_: pytest.fail("the Hub was asked"))
+    monkeypatch.setattr("palm_flash.checkpoint.hub.hub_file", lambda *_: pytest.fail("the Hub was asked"))
 
 
 @pytest.fixture

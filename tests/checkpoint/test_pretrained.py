@@ -12,7 +12,7 @@ from support import ROOT, randomized, small_palm
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.checkpoint.export import export
-from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.data.tokenizer import ByteTokenizer, hub_file
 from palm_flash.runs.folder import RunFolder
 
 
@@ -191,7 +191,8 @@ def fetched(monkeypatch):
         (cached := Path("cache/snapshots/abc123") / name).parent.mkdir(parents=True, exist_ok=True)
         return shutil.copy(Path("hub") / repository / name, cached)
 
-    monkeypatch.setattr("palm_flash.checkpoint.hub.require", lambda *_: SimpleNamespace(hf_hub_download=download))
+    monkeypatch.setattr("palm_flash.checkpoint.hub.hub_file", hub_file)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
     return requests
 
 
@@ -211,6 +212,19 @@ def test_an_export_on_the_hub_loads(tokens, subwords, fetched):
     export(palm.saved(), "hub/owner/name")
     loaded = PaLM.from_pretrained("owner/name")
     assert torch.equal(loaded(tokens), palm(tokens)) and loaded.tokenizer.eos_token == subwords.eos_token
+
+
+def test_shards_come_from_the_hub_and_no_code_does(tokens, fetched):
+    palm = small_palm(parallel_block=False, norm="rms")
+    export(palm.saved(), repository := Path("hub/owner/name"))
+    tensors = load_file((repository / "model.safetensors").rename("whole.safetensors"))
+    shards = {key: f"part-{i % 2}.safetensors" for i, key in enumerate(tensors)}
+    for name in set(shards.values()):
+        save_file({key: tensors[key] for key in tensors if shards[key] == name}, repository / name)
+    (repository / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (repository / "modeling.py").write_text("")
+    assert torch.equal(PaLM.from_pretrained("owner/name")(tokens), palm(tokens))
+    assert not list(Path("cache").rglob("*.py"))
 
 
 def test_a_file_on_the_hub_loads_and_a_foreign_repository_costs_one_small_file(tokens, fetched):

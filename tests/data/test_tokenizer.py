@@ -72,7 +72,7 @@ def test_a_bad_tokenizer_file_is_named(tokenizer_file):
 def test_only_a_name_goes_to_the_hub(tokenizer_file, monkeypatch):
     path = tokenizer_file()
 
-    def download(name, file):
+    def download(name, file, revision):
         if (name, file) != ("org/model", "tokenizer.json"):
             raise RuntimeError("404\nwith details")
         return str(path)
