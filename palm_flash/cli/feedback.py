@@ -41,7 +41,7 @@ class Comparing(SamplingFlags):
 
     def records(self) -> list[Record]:
         file = read_file(self.prompts, self.columns, replies=False)
-        say(file.describe(("response", "chosen", "rejected")))
+        say(file.describe(("response",)))
         return file.records
 
     def open(self, model: str) -> tuple[PaLM, torch.autocast]:
@@ -102,13 +102,14 @@ def run_judge(args: list[str]) -> None:
 
     results = evidence.outcomes((record.question for record in records), *scores)
     rate, interval = evidence.win_rate(results)
-    flaw = evidence.flaw(figures[0], figures[1], alike_counts=False)
+    flaw = evidence.flaw(figures[0], figures[1], alike_counts=judge.is_learned)
     verdict = "degenerate" if flaw else evidence.verdict_of(interval)
     against = {f"against_{name}": value for name, value in figures[1].items()}
     line = {"prompts": len(results), "win_rate": rate, "interval": interval, "verdict": verdict}
     print(json.dumps(line | figures[0] | against))
     wins = f"{flags.model} has a win rate of {evidence.win_rate_in_words(rate, interval)} over {flags.against}"
-    say(f"Verdict: {verdict}. By the judge {judge.names[0]}, {wins}{f', but {flaw}' if flaw else ''}.")
+    remark = f", but {flaw}." if flaw else f". {evidence.ALIKE}" if evidence.all_alike(*figures) else "."
+    say(f"Verdict: {verdict}. By the judge {judge.names[0]}, {wins}{remark}")
 
 
 def run_label(args: list[str]) -> None:

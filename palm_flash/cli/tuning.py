@@ -120,6 +120,8 @@ def _by_reward_model(flags: Score, records: list[Record], device: torch.device) 
 def _by_other_reward(flags: Score, records: list[Record], device: torch.device) -> Scored:
     """A classifier or a function gets each response as it would get a rollout."""
     reward = open_reward(flags.model, device, None, columns_of(records), flags.reward_messages, flag="--model")
+    if not reward.reads_text and flags.tokenizer is None:
+        say(f"warning: {reward.name} reads token ids, and is given bytes; name the tokenizer with --tokenizer")
     tokenizer, scores, cut = load_tokenizer(flags.tokenizer or "bytes"), [], 0
     asked = [replace(record, response=None, rejected=None, replies=(), follow_up=()) for record in records]
     sides = [(one, text) for one, r in zip(asked, records) for text in (r.response, r.rejected) if text is not None]

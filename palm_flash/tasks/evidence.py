@@ -15,28 +15,32 @@ from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.tasks.shared.accuracy import wilson_interval
 
 KEPT_VARIETY = 0.7  # a policy with less than this share of the starting model's variety has degenerated
+ALIKE = "Its responses are much alike, which is right only if the task's answers are."
 
 
 def variety(rows: Sequence[Row], tokenizer: Tokenizer | None) -> dict[str, float]:
     """How different the responses are from each other, and how much each repeats itself.
 
-    `distinct` is the share of different responses, and `distinct_trigrams` that of word trigrams over all of them.
-    `repetition` is the share of runs of four tokens that already stood earlier in the same response.
+    `distinct` is the share of different responses, and `distinct_trigrams` that of word trigrams over all of them,
+    of which a shorter response counts as one. `repetition` is the share of runs of four tokens that already stood
+    earlier in the same response.
     """
     responses = [response for _, response in rows]
     words: Sequence[Sequence] = [text.split() for text in tokenizer.decode_batch(responses)] if tokenizer else responses
-    trigrams = [trigram for text in words for trigram in _ngrams(text, 3)]
+    trigrams = [trigram for text in words for trigram in _ngrams(text, 3) or [tuple(text)]]
     runs = [_ngrams(response, 4) for response in responses]
     return {
         "distinct": len(set(map(tuple, responses))) / len(responses),
-        "distinct_trigrams": len(set(trigrams)) / len(trigrams) if trigrams else 1.0,
+        "distinct_trigrams": len(set(trigrams)) / len(trigrams),
         "repetition": sum(len(each) - len(set(each)) for each in runs) / max(sum(map(len, runs)), 1),
     }
 
 
-def flaw(tuned: dict[str, float], start: dict[str, float], alike_counts: bool) -> str | None:
+def flaw(
+    tuned: dict[str, float], start: dict[str, float], alike_counts: bool, repeats_count: bool = True
+) -> str | None:
     """How a model has degenerated, by its `variety` and that of the model that it started as; None if it has not."""
-    if 1 - tuned["repetition"] < KEPT_VARIETY * (1 - start["repetition"]):
+    if repeats_count and 1 - tuned["repetition"] < KEPT_VARIETY * (1 - start["repetition"]):
         return f"its responses repeat themselves (repetition {tuned['repetition']:.0%}, from {start['repetition']:.0%})"
     if alike_counts and all_alike(tuned, start):
         shares = f"{tuned['distinct_trigrams']:.0%} distinct trigrams, from {start['distinct_trigrams']:.0%}"

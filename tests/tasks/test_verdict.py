@@ -125,7 +125,7 @@ def test_variety_counts_word_trigrams_across_responses_and_repeats_within_each()
     def variety(*texts):
         return evidence.variety([([], list(text.encode())) for text in texts], ByteTokenizer())
 
-    assert variety("a b c d", "b c d e", "no") == {"distinct": 1, "distinct_trigrams": 3 / 4, "repetition": 0}
+    assert variety("a b c d", "b c d e", "no") == {"distinct": 1, "distinct_trigrams": 4 / 5, "repetition": 0}
     assert variety("10/10/10/10/10/")["repetition"] == 9 / 12
     assert evidence.flaw(variety("10/10/10/10/10/"), variety("a fine film"), alike_counts=False)
     alike, start = variety(*["it is seven"] * 3), variety("a b c", "d e f", "g h i")
@@ -246,3 +246,23 @@ def test_episodes_with_nothing_to_learn_do_not_raise_the_rate():
     scale = trainer.task.rate_scale
     trainer.train(3)
     assert trainer.task.rate_scale == scale
+
+
+def test_a_collapse_to_one_word_counts_as_all_alike():
+    same, varied = ([([], list(text)) for text in texts] for texts in ([b"Great!"] * 4, [b"a", b"b c", b"d e f", b""]))
+    assert [evidence.variety(rows, ByteTokenizer())["distinct_trigrams"] for rows in (same, varied)] == [0.25, 1]
+
+
+def test_right_answers_may_be_allowed_to_repeat():
+    tuned, start = {"repetition": 0.8, "distinct_trigrams": 0.1}, {"repetition": 0.0, "distinct_trigrams": 1.0}
+    flaws = [build(allow_repetition=allowed).task.evaluator._flaw(tuned, start) for allowed in (False, True)]
+    assert "repeat themselves" in flaws[0] and flaws[1] is None
+
+
+def test_sampling_in_another_way_is_no_improvement():
+    trainer = build(
+        lambda completion_ids: list(map(len, completion_ids)), actor_lr=0, valid_prompts=HELD_OUT, eval_samples=32
+    )
+    trainer.train(1)
+    summary = trainer.train(1, max_seq_len=16)
+    assert summary["verdict"] == "unclear" and summary["valid_reward"] == summary["start_reward"] > 8

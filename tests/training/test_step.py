@@ -190,4 +190,4 @@ def test_steps_run_fused_kernels_and_never_wait_for_the_gpu(config):
         torch.cuda.synchronize()
     names = " ".join(event.name for event in run.events())
     assert "cudaGraphLaunch" in names and "_softmax" in names
-    assert {"cudnn": "cudnn", "flash": "flash_fwd"}[loop._summary({})["attention_backend"]] in names
+    assert {"cudnn": "cudnn", "flash": "flash_fwd"}[loop._summary()["attention_backend"]] in names

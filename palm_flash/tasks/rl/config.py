@@ -30,12 +30,14 @@ class RolloutConfig(TuneConfig):
     """A token stops counting once its probability has moved by this share within the episode."""
     kl_weight: float = 0.05
     """The price of one nat of divergence from the reference, in standard deviations of the reward."""
-    kl_limit: float | Literal["auto"] | None = "auto"
+    kl_limit: float | Literal["auto", "off"] | None = "auto"
     """How far the policy may move from the starting model, as a KL divergence in nats a token. auto is 0.14 if any
-    reward is a reward model or a classifier, and no limit for reward functions alone. 0 or None turns it off."""
+    reward is a reward model or a classifier, and no limit for reward functions alone. off, 0 or None removes it."""
     judge: str | None = None
     """A second opinion, in any form that --reward takes. It scores the responses to the held-out prompts for the
     verdict, and affects neither the training nor the choice of the saved model."""
+    allow_repetition: bool = False
+    """The right answers repeat themselves, as 0000000 does, so a policy that repeats itself has not degenerated."""
     eval_samples: int | None = None
     """Responses to held-out prompts in each evaluation. Unset: 256, or fewer in a very short run."""
     train: TrainConfig = TrainConfig(steps=200, lr=1e-4, warmup_steps=2, decay_share=0.0, log_every=5)  # noqa: RUF009
@@ -47,7 +49,7 @@ class RolloutConfig(TuneConfig):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
         check_range(self, "max_new_tokens minibatches epochs eval_samples", 1, MAX_SIZE, whole=True)
         check_range(self, "temperature clip_ratio", 1e-6)
-        if self.kl_limit not in ("auto", 0, math.inf):
+        if self.kl_limit not in ("auto", "off", 0, math.inf):
             check_range(self, "kl_limit", 1e-6)
         check_range(self, "kl_weight", 0)
         if self.rollouts < 2:

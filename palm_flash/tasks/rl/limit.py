@@ -14,7 +14,7 @@ DEFAULT_LIMIT = 0.14  # nats a token, against a learned reward
 EPISODE_SHARE = 0.02  # of the room under the limit, by which one episode may change the policy
 LEAST_ROOM = 0.3  # of the limit: a policy that has reached it still trades one change for a better one
 FIRST_RATE = 1e-6  # safe for any model; a few episodes raise it to what this one can take
-MAX_FACTOR = 3.0  # by which the rate changes after one episode
+MAX_FACTOR, FIRST_FACTOR = 3.0, 30.0  # by which the rate changes after one episode; and until the policy has moved
 TOLERANCE = 1.1  # an evaluation is noisy, so this far past the limit still counts as within it
 
 
@@ -36,7 +36,8 @@ def next_rate_scale(scale: float, change: float, kl: float, limit: float) -> flo
     """
     allowed = EPISODE_SHARE * max(limit - kl, LEAST_ROOM * limit)
     factor = (allowed / change) ** 0.5 if change else MAX_FACTOR
-    return min(scale * min(max(factor, 1 / MAX_FACTOR), MAX_FACTOR), 1.0)
+    most = FIRST_FACTOR if kl < allowed / 10 else MAX_FACTOR
+    return min(scale * min(max(factor, 1 / MAX_FACTOR), most), 1.0)
 
 
 def excess(kl: float, limit: float | None) -> float:

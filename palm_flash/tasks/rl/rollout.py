@@ -62,7 +62,8 @@ class Rollouts(Task):
         self.size = DataSize(prompts, tokens, per_pass, config.rollouts * config.max_new_tokens)
         self.rate_scale = limit.first_rate_scale(config.train) if config.limit else 1.0
         self.history: list[dict[str, float]] = []  # each episode's rewards, KL a token and response length
-        self.state, self.evaluator = TrainerState(), Evaluator(self._respond, data, scorer, judge)
+        samples = config.eval_samples or int(min(max(self._eval_budget(), FEWEST_EVAL_SAMPLES), MOST_EVAL_SAMPLES))
+        self.state, self.evaluator = TrainerState(), Evaluator(self._respond, data, scorer, judge, config, samples)
         self._before_updates = Replayed(self._observe, palm, self.reference)
         self._after_updates = Replayed(self._change, palm)
         self._reported, self._unscored = 0, False
@@ -155,7 +156,7 @@ class Rollouts(Task):
     @property
     def evaluations(self) -> int:  # type: ignore[override]
         """Five, or fewer in a run so short that they would take most of its time."""
-        return int(min(max(self._eval_budget() // self._eval_samples(), 1), 5))
+        return int(min(max(self._eval_budget() // self.evaluator.samples, 1), 5))
 
     def evaluate(self) -> dict[str, Any]:
         return self.evaluator.evaluate()
@@ -184,7 +185,7 @@ class Rollouts(Task):
         return f"the held-out reward fell from {start:.4g} to {end:.4g}" if fell else None
 
     def conclusion(self, results: dict[str, Any]) -> str:
-        return self.evaluator.in_words(results, self.config.limit)
+        return self.evaluator.in_words(results, self.history[-1]["kl"] if self.history else 0.0)
 
     def saved(self) -> Saved:
         return self.policy.saved()
@@ -237,13 +238,10 @@ class Rollouts(Task):
     def _eval_budget(self) -> float:
         return EVALUATION_SHARE * self.config.rollouts * (self.size.steps(self.config.train) or 2**31)
 
-    def _eval_samples(self) -> int:
-        return self.config.eval_samples or int(min(max(self._eval_budget(), FEWEST_EVAL_SAMPLES), MOST_EVAL_SAMPLES))
-
-    def _respond(self, examples: Sequence[Example], at_start: bool) -> Iterator[tuple[Samples, Tensor]]:
+    def _respond(self, examples: Sequence[Example], count: int, at_start: bool) -> Iterator[tuple[Samples, Tensor]]:
         """Batches of responses for an evaluation, from the same random numbers each time, and each batch's KL."""
         config, kl = self.config, torch.zeros(1, device=self.device)
-        examples = [examples[i % len(examples)] for i in range(self._eval_samples())]
+        examples = [examples[i % len(examples)] for i in range(count)]
         generator = torch.Generator().manual_seed(config.train.seed + world.rank())
         for start in range(0, len(examples), config.rollouts):
             (share,) = world.share(examples[start : start + config.rollouts])

@@ -77,8 +77,9 @@ class RLHFTrainer:
         prompt_token_ids: Tensor | None = None, prompt_mask: Tensor | None = None,
         prompts: Iterable[Prompt] | None = None, tokenizer: Tokenizer | Callable | None = None,
         valid_prompts: Iterable[Prompt] | None = None, judge: Reward | None = None,
+        eval_samples: int | None = None, allow_repetition: bool = False,
         actor_lora: bool = True, actor_lora_r: int = RL.lora_r, actor_lr: float | None = None,
-        kl_div_loss_weight: float = RL.kl_weight, kl_limit: float | Literal["auto"] | None = "auto",
+        kl_div_loss_weight: float = RL.kl_weight, kl_limit: float | Literal["auto", "off"] | None = "auto",
         max_new_tokens: int = RL.max_new_tokens, temperature: float = RL.temperature,
         batch_size: int = TRAIN.batch_size, minibatches: int = RL.minibatches, epochs: int = RL.epochs,
         clip_ratio: float = RL.clip_ratio, group_size: int = GRPOConfig.group_size,
@@ -133,8 +134,12 @@ class RLHFTrainer:
         changes: dict[str, Any] = {} if temperature is None else {"temperature": temperature}
         if max_seq_len is not None:
             changes["max_new_tokens"] = _room(max_seq_len, max(example.length for example in task.data.train))
+        sampling = task.config.temperature, task.config.max_new_tokens, task.eos_token
         task.config = replace(task.config, train=replace(loop.config, steps=loop.step + num_episodes), **changes)
         task.eos_token = task.eos_token if eos_token is None else eos_token
+        if sampling != (task.config.temperature, task.config.max_new_tokens, task.eos_token):
+            task.evaluator.forget_start()
+            loop.best = None
         loop.config, loop.settings = task.config.train, asdict(task.config)
         return run_in_memory(loop, self.policy) | self.history[-1]
 
@@ -178,7 +183,11 @@ def _check_judge(judge: Scorer, scorer: Scorer, data: Dataset) -> None:
     if not data.valid:
         raise ValueError("a judge scores the responses to held-out prompts; give valid_prompts")
     examples = data.valid[:2]
-    judge.score(Samples([(e.prompt, e.prompt[-8:]) for e in examples], judge.tokenizer, [e.record for e in examples]))
+    trial = Samples([(e.prompt, e.prompt[-8:]) for e in examples], judge.tokenizer, [e.record for e in examples])
+    if judge.score(trial).isnan().all():
+        warnings.warn(
+            "the judge gave None for a trial; responses that it does not score are not compared", stacklevel=1
+        )
     if judge.fingerprint() and judge.fingerprint() in scorer.fingerprint().split(" "):
         warnings.warn("the judge is also a reward that is trained on, so it gives no second opinion", stacklevel=1)
 

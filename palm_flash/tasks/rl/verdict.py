@@ -14,13 +14,14 @@ from palm_flash.distributed import world
 from palm_flash.tasks import evidence
 from palm_flash.tasks.evidence import win_rate_in_words
 from palm_flash.tasks.rl import limit
+from palm_flash.tasks.rl.config import RolloutConfig
 from palm_flash.tasks.rl.samples import Samples, as_text
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.tuning import say
 
-# (examples, whether the starting model answers them) -> this process's batches of responses, each with its summed KL
-Respond = Callable[[Sequence[Example], bool], Iterator[tuple[Samples, Tensor]]]
+# (examples, how many responses, whether the starting model writes them) -> this process's batches, each with its KL
+Respond = Callable[[Sequence[Example], int, bool], Iterator[tuple[Samples, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,11 @@ class Evaluation:
 
 
 class Evaluator:
-    def __init__(self, respond: Respond, data: Dataset, scorer: Scorer, judge: Scorer | None) -> None:
+    def __init__(
+        self, respond: Respond, data: Dataset, scorer: Scorer, judge: Scorer | None, config: RolloutConfig, samples: int
+    ) -> None:
         self.respond, self.data, self.scorer, self.judge = respond, data, scorer, judge
+        self.config, self.samples = config, samples
         self.trained_on = {tuple(example.prompt) for example in data.train}
         self.latest: Evaluation | None = None
 
@@ -57,6 +61,11 @@ class Evaluator:
         start = {f"start_{name}": value for name, value in self._start_variety.items()}
         return tuned | start | {"verdict": "degenerate" if self._flaw(tuned, self._start_variety) else "unclear"}
 
+    def forget_start(self) -> None:
+        """For when responses are sampled in another way, after which the starting model's no longer compare."""
+        for name in ("_start", "_start_variety"):
+            vars(self).pop(name, None)
+
     def files(self) -> dict[str, str]:
         """What the starting and the tuned policy wrote for each held-out prompt."""
         tokenizer, lines = self.scorer.tokenizer, []
@@ -68,24 +77,26 @@ class Evaluator:
             lines.append(json.dumps(line | extras | line, default=str) + "\n")
         return {"samples.jsonl": "".join(lines)}
 
-    def in_words(self, results: dict[str, Any], kl_limit: float | None) -> str:
+    def in_words(self, results: dict[str, Any], last_kl: float) -> str:
         """The verdict on the saved policy, whose word it rests on, and anything else that its user must know."""
         prefix = "valid_" if self.data.valid else ""
         names = ("distinct_trigrams", "repetition")
         tuned, start = ({name: results[kind + name] for name in names} for kind in (prefix, "start_"))
         if flaw := self._flaw(tuned, start):
-            return f"Verdict: degenerate. The policy has collapsed: {flaw}. Set a lower --kl-limit, or mend the reward."
-        if not self.data.valid:
-            return "Verdict: unclear. No prompts were held out, so this run cannot show that the model is better."
-        words = [f"Verdict: {results['verdict']}, {self._grounds(results)}."]
-        words.append(f"Step {results['best_step']} was saved, at a KL of {results['valid_kl']:.3g} nats a token.")
-        if limit.excess(results["valid_kl"], kl_limit):
-            words.append(f"No evaluated policy was within the limit of {kl_limit:g}, and this one came nearest.")
-        if results["last_verdict"] == "degenerate":
+            advice = "Set a lower --kl-limit" if self.config.limit else "Set a --kl-limit"
+            other = "" if self.scorer.is_learned else ", or if the right answers do repeat, add --allow-repetition"
+            return f"Verdict: degenerate. The policy has collapsed: {flaw}. {advice}{other}."
+        kl = results.get("valid_kl", last_kl)
+        if self.data.valid:
+            words = [f"Verdict: {results['verdict']}, {self._grounds(results)}."]
+            words.append(f"Step {results['best_step']} was saved, at a KL of {kl:.3g} nats a token.")
+        else:
+            words = ["Verdict: unclear. No prompts were held out, so this run cannot show that the model is better."]
+        if limit.excess(kl, self.config.limit):
+            words.append(f"Its KL of {kl:.3g} is over the limit of {self.config.limit:g}.")
+        if results.get("last_verdict") == "degenerate":
             words.append("The policy collapsed after that step.")
-        if evidence.all_alike(tuned, start):
-            words.append("Its responses are much alike, which is right only if the task's answers are.")
-        return " ".join(words)
+        return " ".join(words + [evidence.ALIKE] * evidence.all_alike(tuned, start))
 
     def _grounds(self, results: dict[str, Any]) -> str:
         if not results["compared_prompts"]:
@@ -95,7 +106,7 @@ class Evaluator:
             return f"by the judge {self.judge.names[0]}: on held-out prompts, its win rate over the start is {rate}"
         change = f"on held-out prompts it went from {results['start_reward']:.4g} to {results['valid_reward']:.4g}"
         noise = ", which may be chance" * (results["verdict"] == "unclear")
-        return f"by the trained-on reward alone: {change}{noise}. For a second opinion, add --judge"
+        return f"by the trained-on reward alone: {change}{noise}. --judge or the judge command gives a second opinion"
 
     def _against_start(self, tuned: Evaluation) -> dict[str, Any]:
         prompts = [tuple(prompt) for prompt, _ in tuned.rows]
@@ -113,7 +124,7 @@ class Evaluator:
 
     def _flaw(self, tuned: dict[str, float], start: dict[str, float]) -> str | None:
         """Reward functions say what a right answer is, and right answers may well be alike. A learned reward cannot."""
-        return evidence.flaw(tuned, start, alike_counts=self.scorer.is_learned)
+        return evidence.flaw(tuned, start, self.scorer.is_learned, not self.config.allow_repetition)
 
     @cached_property
     def _start(self) -> Evaluation:
@@ -121,12 +132,13 @@ class Evaluator:
 
     @cached_property
     def _start_variety(self) -> dict[str, float]:
-        ours = [row for samples, _ in self.respond(self.data.train, True) for row in samples.rows]
+        batches = self.respond(self.data.train, self.config.rollouts, True)
+        ours = [row for samples, _ in batches for row in samples.rows]
         return evidence.variety([row for rows in world.gather(lambda: ours) for row in rows], self.scorer.tokenizer)
 
     def _held_out(self, at_start: bool) -> Evaluation:
         sums, lines = [], []
-        for samples, kl in self.respond(self.data.valid, at_start):
+        for samples, kl in self.respond(self.data.valid, self.samples, at_start):
             table = self.scorer.table(samples)
             sums.append(torch.cat((kl, self.scorer.sums(table))))
             judged = self.judge.score(samples) if self.judge else table[:, -1]

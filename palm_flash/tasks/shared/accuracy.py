@@ -42,7 +42,8 @@ def class_accuracy(predicted: Tensor, actual: Tensor, baseline: str) -> dict[str
 
 def in_words(figures: dict[str, Any]) -> str:
     low, high = figures["valid_interval"]
-    verdict = "" if low > figures["baseline_accuracy"] else ", so the model is not shown to be better"
+    chance = 0.5 if figures["baseline"] == "longer reply" else 0.0  # on pairs, that rule can be worse than a coin
+    verdict = "" if low > max(figures["baseline_accuracy"], chance) else ", so the model is not shown to be better"
     return (
         f"accuracy {figures['valid_accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}); "
         f"the {figures['baseline']} scores {figures['baseline_accuracy']:.1%}{verdict}"
