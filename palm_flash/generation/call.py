@@ -116,7 +116,7 @@ class Call:
                 raise ValueError("give at least one prompt; as text it needs no mask")
             layout = chat.layout_of(self.palm.metadata)
             self.prompt, self.mask = padded([prompt_tokens(self.tokenizer, text, layout) for text in texts])
-            self.eos_token = self.tokenizer.eos_token if self.eos_token is None else self.eos_token
+            self.eos_token = self.tokenizer.stop_tokens if self.eos_token is None else self.eos_token
 
     def _length(self) -> int:
         if (self.seq_len is None) == (self.max_new_tokens is None):

@@ -1,9 +1,11 @@
 """From files of records to the examples that a tuning command trains and validates on."""
 
 import hashlib
+import io
 import json
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from contextlib import redirect_stderr, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from palm_flash.checkpoint.pretrained import Pretrained
@@ -14,6 +16,8 @@ from palm_flash.data.order import Mix
 from palm_flash.data.records import Record, RecordFile
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.palm import PaLM
+from palm_flash.runs.folder import stored_progress
+from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, fingerprint, say
 
 
@@ -64,7 +68,8 @@ def load_dataset(
     if isinstance(path, RecordFile):
         return loader.load(path.path, path, valid)
     if not mix:
-        return loader.load(short_name(path), reader.read_file(path, config.columns, replies), valid)
+        dataset = loader.load(short_name(path), reader.read_file(path, config.columns, replies), valid)
+        return _with_stored_hash(dataset, path, loader) if reader is records else dataset
     files = records.read_sources(arguments(path), config.columns)
     parts = [loader.load(file.path, file, valid) for file in files]
     if len({len(part.train[0].responses) for part in parts}) > 1:
@@ -74,6 +79,21 @@ def load_dataset(
     counts["valid_records"] = sum(part.counts["valid_records"] for part in held)
     train, held_out = [e for part in parts for e in part.train], [e for part in held for e in part.valid]
     return Dataset(short_name(path), train, held_out, counts, Mix(path, mix).sha256([p.sha256 for p in parts]), parts)
+
+
+def _with_stored_hash(dataset: Dataset, path: Source, loader: "_Loader") -> Dataset:
+    """Format version 2 read less of some records. If that gives a resumed run's hash, its data has not changed."""
+    config, out = loader.config, loader.config.train.out
+    stored = stored_progress(out)["data_hash"] if config.train.resume and out and has_checkpoint(out) else None
+    if stored in (None, dataset.sha256):
+        return dataset
+    read = partial(records.read_file_as_version_2, columns=config.columns, replies=loader.replies)
+    with suppress(ValueError), redirect_stderr(io.StringIO()):
+        if loader.load(dataset.name, read(path), read(config.valid) if config.valid else None).sha256 == stored:
+            dataset = replace(dataset, sha256=stored)
+    if dataset.sha256 == stored:
+        say(f"warning: {dataset.name} is now read more completely than when {out} began; the run goes on with that")
+    return dataset
 
 
 @dataclass
