@@ -21,8 +21,6 @@ from palm_flash.checkpoint.export import export
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from film_reviews import NEW_TOKENS, Sampler, read_lines, run, tuning_command
 
-TRL_ROLLOUTS = 128  # in one step
-
 
 def ours(algorithm: str, flags: str, sampler: Sampler, folder: Path, steps: int) -> float:
     (summary,) = run(f"{tuning_command(algorithm, sampler.out)} --steps {steps} {flags} --out {folder}")
@@ -38,8 +36,8 @@ def theirs(lr: float, beta: float, sampler: Sampler, folder: Path, steps: int) -
             return sampler.reward.score(completions, prompts=prompts).tolist()
 
     export(sampler.start.saved(), folder, 256)
-    options = {"learning_rate": lr, "beta": beta, "max_steps": max(steps * 64 // TRL_ROLLOUTS, 1), "num_generations": 8}
-    options |= {"per_device_train_batch_size": TRL_ROLLOUTS, "max_completion_length": NEW_TOKENS}
+    options = {"learning_rate": lr, "beta": beta, "max_steps": steps, "num_generations": 8, "scale_rewards": "batch"}
+    options |= {"per_device_train_batch_size": 64, "steps_per_generation": 4, "max_completion_length": NEW_TOKENS}
     options |= {"bf16": torch.cuda.is_available(), "optim": "adamw_torch_fused", "gradient_checkpointing": False}
     config = trl.GRPOConfig(str(folder / "log"), save_strategy="no", report_to=[], logging_steps=20, **options)
     prompts = datasets.Dataset.from_list(read_lines(sampler.out / "prompts.jsonl"))
@@ -56,7 +54,7 @@ def contenders() -> dict[str, tuple[str, Callable[..., float]]]:
         for flags in "--seed 1", "--seed 2", "--kl-limit 0.04":
             runs[f"{algorithm} {flags}"] = algorithm, partial(ours, algorithm, flags)
     for lr in 1e-5, 3e-5:
-        for beta in 0.03, 0.1:
+        for beta in 0.05, 0.15:
             runs[f"trl lr {lr:g} beta {beta:g}"] = "TRL's GRPO", partial(theirs, lr, beta)
     return runs
 

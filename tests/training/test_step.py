@@ -7,7 +7,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.profiler import ProfilerActivity, profile
 
 from palm_flash.tasks.pretrain import pretraining_loop
-from palm_flash.training import muon, optimizer
+from palm_flash.training import muon, optimizer, report
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper
 from palm_flash.training.task import Loss, Task
@@ -190,4 +190,5 @@ def test_steps_run_fused_kernels_and_never_wait_for_the_gpu(config):
         torch.cuda.synchronize()
     names = " ".join(event.name for event in run.events())
     assert "cudaGraphLaunch" in names and "_softmax" in names
-    assert {"cudnn": "cudnn", "flash": "flash_fwd"}[loop._summary()["attention_backend"]] in names
+    backend = report.opening(loop.task, loop.config, loop.stepper, loop.settings)["attention_backend"]
+    assert {"cudnn": "cudnn", "flash": "flash_fwd"}[backend] in names
