@@ -4,13 +4,13 @@
     python train.py --data enwik8        downloads enwik8 into data/
     python train.py --data book.txt --seconds 60
     python train.py --data 'shards/*.parquet' --tokenizer openai-community/gpt2     see docs/data.md
-    torchrun --nproc-per-node 8 train.py --parallel fsdp     several GPUs: see docs/scaling.md
+    torchrun --nproc-per-node 8 train.py --parallel fsdp     several GPUs: see docs/speed.md
     python train.py --help               every setting
 
 What happens, in the order to read it:
 
     palm_flash/tasks/pretrain/recipes.py   the model and the settings that each --preset stands for
-    palm_flash/data/corpus.py              files to tokens, and the three splits
+    palm_flash/data/corpus/                files to tokens, and the three splits
     palm_flash/tasks/pretrain/task.py      windows of the corpus, the loss, and bits per byte
     palm_flash/training/loop.py            the loop: steps, evaluation, checkpoints
     palm_flash/training/step.py            one update, which on a GPU is one CUDA graph

@@ -48,7 +48,7 @@ def export(saved: Saved, folder: str | Path, seq_len: int = 2048, runs: Sequence
             (staging / name).write_text(json.dumps(content, indent=2) + "\n")
     installed = next(iter(importlib.metadata.distributions(name="transformers")), None)
     if installed and Version(installed.version) < Version(least):
-        warnings.warn(f"{folder} needs transformers {least}, not {installed.version}", stacklevel=2)
+        warnings.warn(f"{folder} needs transformers {least}, not {installed.version}; upgrade it", stacklevel=2)
 
 
 def to_transformers(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -139,7 +139,7 @@ def from_config(given: dict[str, Any]) -> PaLMConfig:
     required = FIXED | {"architectures": [family.architecture], "layer_types": ["full_attention"] * min(depth, 2**12)}
     for key, value in required.items():
         if theirs.get(key, value) != value:
-            raise ValueError(f"it has {key}={theirs[key]!r:.80}, and palm-flash has only {value!r:.40}")
+            raise ValueError(f"it has {key}={theirs[key]!r:.80}, and palm-flash supports only {value!r:.40}")
     if kind not in SCALINGS:
         raise ValueError(f"its rope_scaling has rope_type={kind!r}, and palm-flash has only {', '.join(SCALINGS)}")
     keys = KEYS | family.keys

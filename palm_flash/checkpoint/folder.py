@@ -77,7 +77,7 @@ def read_header(path: Path, required: tuple[str, ...]) -> dict[str, Any]:
     """One of our JSON files, once its format version is known to be readable."""
     header = read_json(path)
     if not isinstance(header.get("format_version"), int):
-        raise ValueError(f"{path} has no format_version, so palm-flash did not write it; give a folder that it did")
+        raise ValueError(f"{path} has no format_version, so palm-flash did not write it; give a palm-flash folder")
     if header["format_version"] > NEWEST_VERSION:
         raise ValueError(f"{path} has format_version {header['format_version']}; upgrade palm-flash to read it")
     if missing := [name for name in required if name not in header]:

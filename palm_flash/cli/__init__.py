@@ -7,23 +7,23 @@ import palm_flash
 
 COMMANDS = {  # the module that has run_COMMAND, imported only to run it
     "pretrain": ("pretrain", "train a PaLM on a corpus"),
-    "sft": ("tuning", "tune a model to write the responses in a file"),
-    "reward": ("tuning", "train a reward model on pairs or ratings"),
-    "dpo": ("tuning", "tune a model on pairs, with no reward model"),
+    "sft": ("tuning", "supervised fine-tuning: learn to write the responses in a file"),
+    "reward": ("tuning", "train a reward model on preference pairs or ratings"),
+    "dpo": ("tuning", "tune a model on preference pairs, with no reward model"),
     "ppo": ("tuning", "tune a model towards a reward, with a value head"),
     "grpo": ("tuning", "tune a model towards a reward, by comparing groups of samples"),
-    "judge": ("feedback", "how often a judge prefers one model's responses to another's"),
+    "judge": ("feedback", "measure how often a judge prefers one model's responses to another's"),
     "label": ("feedback", "choose between two responses by hand, to make pairs for reward or dpo"),
-    "compare": ("compare", "the settings that differ between runs, their results, and a chart"),
+    "compare": ("compare", "show the settings that differ between runs, their results, and a chart"),
     "generate": ("generate", "continue a prompt"),
     "chat": ("chat", "talk to a tuned model"),
-    "eval": ("evaluate", "bits per byte on text, or accuracy on questions"),
-    "score": ("tuning", "the score of a reward model, classifier or function for each record of a file"),
-    "inspect": ("inspect", "each record of a file as training sees it"),
+    "eval": ("evaluate", "measure bits per byte on text, or accuracy on questions"),
+    "score": ("tuning", "score each record of a file with a reward model, classifier or function"),
+    "inspect": ("inspect", "show each record of a file as training sees it"),
     "tokenizer": ("tokenizer", "train a byte-level BPE tokenizer"),
     "quantize": ("quantize", "write a model with int8 weights"),
     "export": ("export", "write a folder for transformers, or a GGUF file"),
-    "doctor": ("doctor", "versions, the GPU, and which kernel each case gets"),
+    "doctor": ("doctor", "show versions, the GPU, and which kernels would run here"),
 }
 
 

@@ -16,11 +16,11 @@ class Chat(SamplingFlags):
     """Talk to a tuned model. Each line of standard input is a turn, and the replies stream to standard output."""
 
     system: str | None = None
-    """A system message, which is never dropped."""
+    """A system message. It is kept when old turns are dropped to fit --seq-len."""
     max_new_tokens: int | None = None
-    """Most tokens in a reply. Unset: as many as fit in seq_len."""
+    """The maximum number of tokens in a reply. Unset: as many as fit in --seq-len."""
     seq_len: int | None = None
-    """Most tokens of history and reply. Unset: the length that the model was trained at, else 1024."""
+    """The maximum number of tokens in history and reply. Unset: the length that the model was trained at, else 1024."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

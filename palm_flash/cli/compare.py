@@ -12,19 +12,19 @@ from palm_flash.runs.comparison import differences, draw, read_run, table
 
 @dataclass(frozen=True, kw_only=True)
 class Compare:
-    """The settings that differ between runs, beside their results: a JSON line a run, and a table on standard error.
+    """Show the settings that differ between runs, and their results: a JSON line per run, and a table on stderr.
 
     The table puts runs that differ only in their seed in one column, as mean ± standard deviation.
     """
 
     runs: tuple[str, ...] = ()
-    """Run folders, finished or not."""
+    """The run folders to compare, finished or not. They may also be given without this flag."""
     out: str | None = None
-    """Also draw their curves, in this .png, .svg or .pdf file."""
+    """Also draw the runs' learning curves into this .png, .svg or .pdf file."""
     by: Literal["step", "tokens", "seconds"] = "step"
-    """The chart's horizontal axis. Seconds are those of training alone."""
+    """The chart's horizontal axis. seconds counts training time only."""
     metrics: tuple[str, ...] = ()
-    """The figures of metrics.jsonl to draw. Unset: the loss, the reward and the main held-out figures."""
+    """The names in metrics.jsonl to draw. Unset: the loss, the reward and the main validation metrics."""
 
 
 def run_compare(args: list[str]) -> None:

@@ -11,15 +11,16 @@ from palm_flash.training.user_code import palm_class
 
 @dataclass(frozen=True)
 class Doctor:
-    """Versions, the GPU, the code that a model runs on here, and which attention kernel each case gets and why."""
+    """Show versions, the GPU, the code path that a model takes here, and which attention kernel is chosen and why."""
 
     device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto uses a GPU if there is one."""
     dim_head: int = 64
-    """The head size, without --model."""
+    """The attention head size to check. With --model, that model's head size is used."""
     model: str | None = None
-    """A run folder, a model folder or a Hugging Face Hub id. By default, a new model as `pretrain` would build."""
+    """A run folder, a model folder or a Hugging Face Hub id. Unset, a small new model is checked."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
 
 
 def run_doctor(args: list[str]) -> None:

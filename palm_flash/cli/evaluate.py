@@ -24,24 +24,25 @@ MAX_LENGTH = 2**21  # attention over more takes days
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluate(ModelFlags):
-    """Bits per byte on text, or accuracy on multiple-choice, last-word or minimal-pair records."""
+    """Measure bits per byte on text, or accuracy on multiple-choice, last-word or minimal-pair records."""
 
     data: str | tuple[str, ...]
-    """Files, folders, globs or URLs. Their fields say whether they hold text or a benchmark's records."""
+    """Files, folders, globs or URLs. Whether they hold text or a benchmark's records is detected from their fields."""
     seq_len: int | None = None
-    """Tokens in a window. Unset: the length the model was trained at, else 1024."""
+    """The context window in tokens. Unset: the length that the model was trained at, else 1024."""
     stride: int | None = None
-    """Start a window every so many tokens, so that each token follows at least seq_len - stride. Unset: seq_len."""
+    """Tokens between the starts of overlapping windows. Lower is slower, and gives more context. Unset: --seq-len."""
     batch_size: int = 8
+    """Sequences in one forward pass."""
     split: Literal["whole", "train", "valid", "test"] = "whole"
-    """The part of a text to score, as pretrain splits it."""
+    """Score the whole text, or only one of the splits that pretrain makes of it."""
     reading: Reading = Reading()  # noqa: RUF009 - it is frozen
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for records whose fields have other names: query=stem gold=solution."""
+    """Map a benchmark's columns to the expected fields, as FIELD=COLUMN. For example: query=stem gold=solution."""
     delimiter: str = " "
-    """Stands between a record's context and each answer, such as '\\nAnswer: '."""
+    """Text that is put between a record's context and each answer, such as '\\nAnswer: '. By default, one space."""
     default_context: str = ""
-    """The context of records that have none, such as BLiMP's pairs: '.' for a full stop. Unset: the end token."""
+    """Text to put before records that have no context, such as '.' for BLiMP's pairs. Unset: the end token."""
     last_word: bool = False
     """Score the last word of each row's text, as in LAMBADA."""
     by: str | None = None
@@ -54,7 +55,7 @@ class Evaluate(ModelFlags):
             raise ValueError(f"--seq-len {self.seq_len} is over the limit of {MAX_LENGTH:,} tokens; lower it")
         parse_columns(self.columns)
         if self.default_context and not unescaped(self.default_context).strip():
-            raise ValueError("--default-context is only white space, which joins the answer; give it as --delimiter")
+            raise ValueError("--default-context is only white space; to put that before each answer, use --delimiter")
 
 
 def run_eval(args: list[str]) -> None:
@@ -67,7 +68,7 @@ def run_eval(args: list[str]) -> None:
     length = flags.seq_len or trained or 1024
     check_batch_fits(palm.config, palm.token_emb.weight.device, 1, length, "lower --seq-len", training=False)
     if trained and length > trained:
-        warn(f"--seq-len {length} is past the {trained} tokens that the model was trained at")
+        warn(f"--seq-len {length} is past the {trained} tokens that the model was trained at; expect worse scores")
     if (flags.stride or 0) > length:
         raise ValueError(f"--stride {flags.stride} would skip text between windows of {length} tokens; lower it")
     columns = parse_columns(flags.columns)
@@ -103,7 +104,7 @@ def _bits(
         warn("--default-context is not used: this data is a text, and not a benchmark's records")
     text = getattr(read_corpus(name, files, tokenizer, flags.reading), flags.split)
     if not text.num_bytes:
-        raise ValueError(f"--split {flags.split} holds no text; give more")
+        raise ValueError(f"--split {flags.split} holds no text; give more text, or use --split whole")
     length = min(length, len(text.tokens))  # the rest would be padding
     stride = min(flags.stride or length, length)
     rows = min(flags.batch_size, 1 - (length - len(text.tokens)) // stride)

@@ -21,11 +21,11 @@ class Conversion:
     model: str
     """A run folder, a model folder or a Hugging Face Hub id."""
     out: str
-    """A new or empty folder."""
+    """The folder to write, which must be new or empty."""
     tokenizer: str | None = None
-    """For a model that was saved without one."""
+    """Only for a model saved without a tokenizer: bytes, a tokenizer.json, its folder or a Hugging Face Hub id."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Export(Conversion):
     """Write a model and its tokenizer as a folder that transformers loads, or as a GGUF file for llama.cpp."""
 
     out: str
-    """A new or empty folder, or a new FILE.gguf."""
+    """A new or empty folder for transformers, or a new file ending in .gguf for llama.cpp."""
     seq_len: int | None = None
     """The context length that other tools will assume. Unset: the length the model was trained at, else 2048."""
 

@@ -35,9 +35,9 @@ class Comparing(SamplingFlags):
     prompts: str | tuple[str, ...]
     """A file of prompts: one a line, or records."""
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for a file whose columns have other names."""
+    """Map the file's columns to the expected fields, as FIELD=COLUMN. For example: prompt=title."""
     max_new_tokens: int | None = None
-    """Most tokens in a response. Unset: 256, or fewer to stay within the length that the model was trained at."""
+    """The maximum tokens in a response. Unset: 256, or fewer to stay within the length the model was trained at."""
 
     def records(self) -> list[Record]:
         file = read_file(self.prompts, self.columns, replies=False)
@@ -60,13 +60,14 @@ class Judge(Comparing):
     against: str
     """The model to compare with, such as the one that --model was tuned from."""
     judge: str
-    """A reward model's folder, a Hugging Face classifier or MODULE:FUNCTION, which neither model was tuned on."""
+    """A reward model's folder, a Hugging Face classifier or MODULE:FUNCTION. Neither model should have been tuned
+    on it, or the comparison is biased."""
     reward_messages: bool = False
-    """Give a judge that is a function its prompts and completions as lists of messages."""
+    """If the judge is a function, give it prompts and completions as lists of messages instead of strings."""
     seed: int | None = 0
     """Both models sample with the same random numbers, from this seed."""
     batch_size: int = 64
-    """Responses that are sampled together."""
+    """The number of responses that are sampled together."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

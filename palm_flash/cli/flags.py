@@ -50,7 +50,7 @@ class Sources:
     """The flags that say where the others' defaults come from."""
 
     config: str | None = None
-    """A TOML file of settings, whose keys are the flags' names with underscores. Flags win over it."""
+    """A TOML file of settings, with lines such as batch_size = 32. Flags on the command line override it."""
     preset: str | None = None
     """A named model size with its training settings. The defaults shown here are the preset's."""
 

@@ -17,32 +17,32 @@ MAX_SAMPLES = 2**16  # of one prompt, which are drawn in one batch
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(SamplingFlags):
-    """Continue a prompt, streaming to standard output. With more prompts, samples or figures, print JSON lines."""
+    """Continue a prompt and stream the text. --prompts, --num-samples, --logprobs and --reward print JSON lines."""
 
     prompt: str = ""
-    """The text to continue. Unset, the model begins a new one."""
+    """The text to continue. Unset, the model starts a text from scratch."""
     prompts: str | tuple[str, ...] | None = None
     """A file of prompts: one a line, or records."""
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for a file that has other names."""
+    """Map the columns of --prompts to the expected fields, as FIELD=COLUMN. For example: prompt=title."""
     max_new_tokens: int | None = None
-    """Unset: 256, or fewer to stay within the length that the model was trained at."""
+    """The maximum tokens to generate. Unset: 256, or fewer to stay within the length the model was trained at."""
     eos_token: tuple[int, ...] = ()
     """Ids of the tokens that end a text. Unset: the tokenizer's end token."""
     num_samples: int = 1
-    """Completions of each prompt."""
+    """The number of completions to print for each prompt."""
     logprobs: bool = False
-    """Add the new tokens and their log-probabilities."""
+    """Also print the generated tokens and their log-probabilities."""
     best_of: int | None = None
-    """Sample this many completions of each prompt, and keep the num_samples with the highest reward."""
+    """Sample this many completions of each prompt, and keep the --num-samples that --reward scores highest."""
     reward: str | tuple[str, ...] = ()
     """Scores each completion: a reward model's folder, a Hugging Face classifier or MODULE:FUNCTION, as for grpo."""
     reward_weights: tuple[float, ...] = ()
-    """One for each reward. Unset, the rewards are simply added."""
+    """One weight for each reward. Unset, the rewards are added with a weight of 1 each."""
     reward_messages: bool = False
     """Give reward functions their prompts and completions as lists of messages."""
     batch_size: int = 64
-    """Completions that are sampled together."""
+    """The number of completions that are sampled together."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

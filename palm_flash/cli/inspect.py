@@ -30,24 +30,24 @@ GREEN, RED, DIM, PLAIN = "\x1b[32m", "\x1b[31m", "\x1b[2m", "\x1b[0m"
 
 @dataclass(frozen=True, kw_only=True)
 class Inspect:
-    """Each record as training sees it: a JSON line, or on a terminal the text with what is learned in green."""
+    """Show each record as training sees it: as a JSON line, or on a terminal with the learned tokens in green."""
 
     data: str | tuple[str, ...]
-    """Files, folders, globs or URLs that hold records of one shape."""
+    """Files, folders, globs or URLs that hold one kind of record, such as chats or preference pairs."""
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for columns with other names, as in: prompt=title response=body."""
+    """Map the file's columns to the expected fields, as FIELD=COLUMN. For example: prompt=title response=body."""
     model: str | None = None
-    """Gives the tokenizer, the chat layout and the length. Unset: bytes, layout 2 and 1024."""
+    """Use this model's tokenizer, chat layout and length. Unset: the bytes tokenizer, layout 2 and 1024 tokens."""
     tokenizer: str | None = None
-    """Without a model, or for one that was saved without."""
+    """The tokenizer to use without --model, or with a model that was saved without one."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
     chat_layout: Literal[1, 2] | None = None
-    """Unset, the model's."""
+    """2 puts the end token after every message, and 1 only after the last. Unset, the model's layout is used."""
     seq_len: int | None = None
-    """Show records cut to this many tokens. Unset, they are shown whole, and counted against the model's length."""
+    """Show records truncated to this many tokens. Unset, they are shown whole, and those too long are only counted."""
     limit: int | None = None
-    """Show only the first so many records. All are counted."""
+    """Show only this many records. The statistics still cover all of them."""
 
     def __post_init__(self) -> None:
         check_range(self, "seq_len", 2, MAX_SIZE, whole=True)

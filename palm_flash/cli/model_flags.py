@@ -19,10 +19,11 @@ class ModelFlags:
     model: str
     """A run folder, a model folder or a Hugging Face Hub id."""
     tokenizer: str | None = None
-    """For a model that was saved without one."""
+    """Only for a model saved without a tokenizer: bytes, a tokenizer.json, its folder or a Hugging Face Hub id."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
     device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto uses a GPU if there is one."""
 
     def load(self) -> tuple[PaLM, Tokenizer, torch.autocast]:
         device = precision.pick_device(self.device)
@@ -37,9 +38,9 @@ class SamplingFlags(ModelFlags):
     max_new_tokens: int | None = None
     sampling: Sampling = Sampling()  # noqa: RUF009 - it is frozen
     stop: str | tuple[str, ...] = ()
-    r"""Strings that end a text, and are left out of it. \n and \t also match a newline and a tab."""
+    r"""Stop at any of these strings, which are left out of the output. \n and \t also match a newline and a tab."""
     seed: int | None = None
-    """Makes the samples repeatable."""
+    """Seed that makes the samples repeatable. Unset, they differ on every call."""
 
     def __post_init__(self) -> None:
         check_range(self, "max_new_tokens", 1, MAX_SIZE, whole=True)

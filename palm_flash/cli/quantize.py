@@ -19,7 +19,7 @@ from palm_flash.tasks.shared.quantization import dequantize, quantize
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(Conversion):
-    """Write a copy of a model or a reward model with int8 weights, which every command takes."""
+    """Write a copy of a model or a reward model with int8 weights. Give it to other commands as --model."""
 
     def __post_init__(self) -> None:
         if self.out.lower().endswith(".gguf"):

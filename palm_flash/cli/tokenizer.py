@@ -26,11 +26,11 @@ class TrainTokenizer:
     out: str
     """The folder to write, which pretrain takes as --tokenizer."""
     mix: tuple[float, ...] = ()
-    """A weight for each argument of --data. Give it if pretrain gets it: each source is then split by itself."""
+    """One weight per --data source. Give the same --mix as to pretrain, so that both hold out the same text."""
     vocab_size: int = 8192
-    """Tokens, with the 256 bytes and the end token."""
+    """Size of the vocabulary, including the 256 bytes and the end token."""
     max_bytes: int = 10**9
-    """A longer training split is sampled evenly, since every distinct word is held in memory."""
+    """Train on at most about this many bytes, sampled evenly. This limits the memory that counting words takes."""
     reading: Reading = Reading()  # noqa: RUF009 - it is frozen
 
     def __post_init__(self) -> None:

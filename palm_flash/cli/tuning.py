@@ -36,7 +36,7 @@ Scored = tuple[torch.Tensor, dict[str, list[float]], dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """One JSON line for each record, with its reward. Where the records hold judgements, the accuracy follows.
+    """Print each record's reward as a JSON line. For pairs or ratings, also report how well the rewards agree.
 
     A reward model with a bin for each rating also gives "rating": the one that it finds likeliest, not the file's own.
     """
@@ -46,17 +46,19 @@ class Score:
     data: str | tuple[str, ...]
     """The records: files, folders, globs or URLs."""
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for columns with other names, as in: prompt=title response=body."""
+    """Map the file's columns to the expected fields, as FIELD=COLUMN. For example: prompt=title response=body."""
     tokenizer: str | None = None
-    """For a model that was saved without one."""
+    """Only for a model saved without a tokenizer: bytes, a tokenizer.json, its folder or a Hugging Face Hub id."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
     seq_len: int | None = None
-    """Most tokens that are kept of a record. Unset: the length that the model was trained at, else 1024."""
+    """Records are truncated to this many tokens. Unset: the length that the model was trained at, else 1024."""
     reward_messages: bool = False
-    """Give a function its prompts and completions as lists of messages."""
+    """If --model is a function, give it prompts and completions as lists of messages instead of strings."""
     batch_size: int = 32
+    """The number of records that are scored together."""
     device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto uses a GPU if there is one."""
 
     def __post_init__(self) -> None:
         check_range(self, "seq_len", 2, MAX_SIZE, whole=True)

@@ -102,7 +102,7 @@ class SubwordTokenizer(Tokenizer):
             self._json = _prepared(path.read_bytes())
             self.backend = tokenizers.Tokenizer.from_str(self._json)
         except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a whole one") from error
+            raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a complete copy") from error
         self.config, vocabulary = config or {}, self.backend.get_vocab()
         end = next(
             (name for name in (self.config.get("eos_token", END_TOKENS[0]), *END_TOKENS) if name in vocabulary), None

@@ -54,7 +54,7 @@ class WrappedOutputs(Outputs):
 
     def states(self, tokens: Tensor, mask: Tensor | None = None, **options: Any) -> Any:
         if options.pop("ring", None) is not None:
-            raise ValueError("context_parallel would pass over this model's own forward or its hooks; leave it at 1")
+            raise ValueError("context_parallel would bypass this model's own forward or its hooks; leave it at 1")
         options.pop("packed", None)  # packing only saves time
         return self.palm(tokens, **options) if mask is None else self.palm(tokens, mask, **options)
 

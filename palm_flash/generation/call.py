@@ -61,7 +61,7 @@ class Call:
         if self.num_samples < 1 or (self.chunk is not None and self.chunk < 1):
             raise ValueError(f"num_samples and chunk must be at least 1, not {self.num_samples} and {self.chunk}")
         if self.cache is not None and (self.num_samples > 1 or self.prompt is None):
-            raise ValueError("a cache goes on with one sample of each prompt; give a prompt, and leave out num_samples")
+            raise ValueError("a cache continues one sample of each prompt; give a prompt, and leave out num_samples")
         self.is_text = not isinstance(self.prompt, Tensor | None)
         is_single = isinstance(self.prompt, str) or (isinstance(self.prompt, Tensor) and self.prompt.ndim == 1)
         self.is_flat = is_single and self.num_samples == 1
@@ -113,7 +113,7 @@ class Call:
         texts = as_strings(self.prompt, "a prompt that is no tensor") if self.is_text else []
         if self.is_text:
             if not texts or self.mask is not None:
-                raise ValueError("give at least one prompt; as text it needs no mask")
+                raise ValueError("give at least one prompt, and pass no mask with text prompts")
             layout = chat.layout_of(self.palm.metadata)
             self.prompt, self.mask = padded([prompt_tokens(self.tokenizer, text, layout) for text in texts])
             self.eos_token = self.tokenizer.stop_tokens if self.eos_token is None else self.eos_token

@@ -11,15 +11,15 @@ from palm_flash.layers.config import check_range
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0
-    """0 is greedy."""
+    """The logits are divided by this before sampling. 0 always takes the likeliest token (greedy decoding)."""
     top_k: int | None = None
-    """Keep the k likeliest tokens."""
+    """Sample only from the k likeliest tokens."""
     top_p: float | None = None
-    """Of those, keep the fewest that hold this share of the probability."""
+    """Sample only from the likeliest tokens whose probabilities add up to p (nucleus sampling). Applied after top_k."""
     min_p: float | None = None
-    """Of those, keep the ones that are at least this share as likely as the likeliest."""
+    """Drop tokens whose probability is under this fraction of the likeliest token's. Applied after top_p."""
     repetition_penalty: float = 1.0
-    """Over 1, makes every token of the prompt and of the text so far less likely (Keskar et al. 2019)."""
+    """Values over 1 make tokens that are already in the prompt or the output less likely (Keskar et al. 2019)."""
 
     def __post_init__(self) -> None:
         check_range(self, "temperature", 0, 1e6)

@@ -40,9 +40,9 @@ class PaLMConfig:
     depth: int
     """Number of blocks."""
     causal: bool = True
-    """Each token reads only itself and those before it."""
+    """Each token attends only to itself and to earlier tokens."""
     heads: int = 8
-    """Query heads."""
+    """Number of query heads."""
     dim_head: int = 64
     """Size of each attention head."""
     ff_mult: int = 4
@@ -52,39 +52,40 @@ class PaLMConfig:
     ff_dropout: float = 0.0
     """Dropout on the SwiGLU activations."""
     residual_dropout: float = 0.0
-    """Dropout on all that enters the residual stream: the embeddings and each block's output."""
+    """Dropout on everything that is added to the residual stream: the embeddings and each block's output."""
     qk_rmsnorm: bool = False
     """RMS-normalise queries and keys, with a learned gain."""
     rotary_xpos_scale_base: float | None = None
-    """Make attention decay with distance (xpos); 512 is usual."""
+    """Scale base of xpos, which makes attention decay with distance; 512 is usual. Unset, xpos is off."""
     embed_scale: float = 1.0
-    """Factor on the embeddings as they enter the model. The output projection is not scaled."""
+    """The input embeddings are multiplied by this factor. The output projection is not."""
     z_loss: float = 0.0
-    """Weight of the squared log-partition in the loss; the paper uses 1e-4."""
+    """Weight of the z-loss, logsumexp(logits) squared, which keeps the logits small. The paper uses 1e-4."""
     lora_r: int = 8
-    """Rank of new LoRA scopes."""
+    """Rank of the LoRA adapters that are added to the model later."""
     cross_entropy_ignore_index: int = -100
-    """A token id that takes no loss as a target."""
+    """Targets with this token id are left out of the loss."""
     flash_attn: bool = True
-    """False runs plain arithmetic, with no fused kernel of any kind."""
+    """Use flash attention and the other fused kernels. Turned off, the model runs in plain PyTorch."""
     attn_backend: str = "auto"
-    """auto, sdpa, cudnn, flash, efficient, math, varlen, flash_attn or reference."""
+    """The attention kernel: auto, sdpa, cudnn, flash, efficient, math, varlen, flash_attn or reference."""
     kv_heads: int = 1
-    """Key/value heads, a divisor of heads: 1 is multi-query attention, and as many as heads is multi-head."""
+    """Number of key/value heads, which must divide heads. 1 is multi-query attention; heads is multi-head."""
     parallel_block: bool = True
-    """False runs the feed-forward after attention, as in a usual transformer."""
+    """Run attention and the feed-forward side by side. Turned off, one follows the other, as in most transformers."""
     norm: str = "layer"
-    """layer (LayerNorm) or rms (RMS norm)."""
+    """The normalization: layer (LayerNorm) or rms (RMSNorm)."""
     norm_eps: float = 1e-5
     """Added to the variance in each norm."""
     ff_dim: int | None = None
-    """The feed-forward width, in place of ff_mult x dim."""
+    """The feed-forward width. Unset, it is ff_mult x dim."""
     tie_embeddings: bool = True
-    """False gives the output projection a matrix of its own."""
+    """Use the embedding matrix as the output projection. Turned off, the projection has its own matrix."""
     rotary_base: float = 10_000
     """Base of the rotary frequencies; a larger one turns more slowly, which suits longer texts."""
     rotary_scaling: tuple[float, ...] | None = None
-    """Slows rotary down: FACTOR is linear scaling, and FACTOR LOW HIGH LENGTH is Llama 3's, such as 32 1 4 8192."""
+    """RoPE scaling for longer texts. One number is the factor of linear scaling. Four are Llama 3's FACTOR LOW HIGH
+    LENGTH, such as 32 1 4 8192."""
 
     def __post_init__(self) -> None:
         check_range(self, "num_tokens dim heads kv_heads dim_head ff_mult ff_dim lora_r", 1, MAX_SIZE + 1, whole=True)

@@ -113,7 +113,7 @@ class RunFolder:
     def _read(self, state: dict[str, Tensor]) -> dict[str, Any]:
         progress = stored_progress(self.path)
         if difference := changed(progress["config"], self.identity["config"]):
-            raise ValueError(f"{self.path} was trained with {difference}; a resume keeps it")
+            raise ValueError(f"{self.path} was trained with {difference}; a resume keeps it, so omit that flag")
         for name, digest in progress.get("sources", {}).items():
             if self.identity["sources"].get(name) != digest:
                 raise ValueError(f"{name} has changed since {self.path} began; restore it, or choose another --out")

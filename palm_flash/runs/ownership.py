@@ -93,7 +93,7 @@ def check_open(folder: Path, resume: bool) -> None:
             check_free(folder, restart=resume)
     for part in (folder / "model", folder / "state"):  # each save removes these two folders, and puts new ones there
         if part.is_symlink():
-            raise ValueError(f"{part} is a link, which a save would replace; move the folder there, or link the run")
+            raise ValueError(f"{part} is a link, which a save would replace; put the real folder in its place")
         if locked := next((path for path, _, _ in os.walk(part) if not os.access(path, os.W_OK)), None):
             raise PermissionError(f"{locked} is read-only, so no save could replace it; make it writable")
 

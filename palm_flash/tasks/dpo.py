@@ -30,7 +30,7 @@ class DPOConfig(SupervisedConfig):
     """Tune a model to prefer the chosen side of each pair, with no reward model."""
 
     beta: float = 0.1
-    """Higher keeps the model closer to what it started as."""
+    """DPO's beta. A higher value keeps the model closer to the starting model."""
     train: TrainConfig = TrainConfig(steps=500, lr=5e-5)  # noqa: RUF009 - it is frozen
 
     def __post_init__(self) -> None:

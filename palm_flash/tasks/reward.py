@@ -37,15 +37,15 @@ OPENING_WEIGHT = 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class RewardConfig(SupervisedConfig):
-    """Train a reward model on pairs or on ratings. --model is a PaLM, or a reward model to go on from."""
+    """Train a reward model on preference pairs or ratings. --model is a PaLM, or a reward model to train further."""
 
     ratings: Literal["auto", "bins", "regression"] = "auto"
-    """How ratings are learned. auto gives each its own bin, if there are at most 11 different ones."""
+    """Learn ratings as classes (bins) or as a number (regression). auto uses bins for up to 11 different ratings."""
     opening_weight: float | None = None
     """Ratings are also learned from the first 16, 32, 64 and 128 tokens of each text, so that the model can rate a text
     as short as a rollout. This is the weight of that loss beside the whole text's. Unset: 0.5; 0 turns it off."""
     dropout: float = 0.1
-    """On the pooled vector. The blocks keep the dropout that they were pretrained with."""
+    """Dropout on the pooled hidden state, before the reward head. The blocks keep their dropout from pretraining."""
     train: TrainConfig = TrainConfig(steps=500, batch_size=32)  # noqa: RUF009 - it is frozen
 
     def __post_init__(self) -> None:

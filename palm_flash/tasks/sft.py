@@ -26,7 +26,7 @@ SAMPLE_TOKENS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class SFTConfig(SupervisedConfig):
-    """Tune a model to write the responses in a file. Of a pair, it learns the chosen side."""
+    """Fine-tune a model to write the responses in a file. From a preference pair, it learns the chosen response."""
 
 
 class SFT(Supervised):

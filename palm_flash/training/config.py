@@ -19,66 +19,68 @@ LENGTHS = ("steps", "seconds", "tokens", "epochs")
 @dataclass(frozen=True)
 class TrainConfig:
     out: str | None = None
-    """The run folder; a command takes the next free one in runs/. A new run never overwrites an old one."""
+    """The run folder. Unset, a command takes the next free one in runs/. A new run never overwrites an old one."""
     steps: int | None = None
-    """Length of the run in steps."""
+    """Length of the run in steps. Set the length in one unit only: another unit replaces this default."""
     seconds: float | None = None
     """Length of the run in training seconds, which leave out compilation, evaluation and saving."""
     resume: bool = False
-    """Go on from the checkpoint in the run folder, with its settings; if there is none yet, start the run."""
+    """Continue from the checkpoint in --out (else the latest run), with its settings. With none yet, start the run."""
     stop_after: int | None = None
-    """Save and pause at this step, leaving the schedule as it is."""
+    """Save a checkpoint and stop at this step, to --resume later. The learning rate schedule does not change."""
     seed: int = 0
-    """Decides the first weights, the order of the data and dropout."""
+    """Seed for the initial weights, the order of the data and dropout."""
 
     batch_size: int = 16
-    """Sequences in one update, over all micro-batches and processes."""
+    """Sequences in one optimizer update, counted over all micro-batches and processes."""
     accumulate: int = 1
-    """Micro-batches that each process splits its share into. More take less memory and give the same update."""
+    """Gradient accumulation: each process splits its batch into this many parts. Less memory, the same update."""
     optimizer: str = "adamw"
     """adamw; muon, which is Muon on the blocks' matrices and AdamW on the rest; or MODULE:FUNCTION, a function of
     yours that takes (model, lr) and returns a torch.optim.Optimizer."""
     lr: float = 3e-4
-    """Peak learning rate of AdamW. Under --optimizer muon, the blocks' matrices take --muon-lr instead."""
+    """Peak learning rate of AdamW. With --optimizer muon, the blocks' weight matrices use --muon-lr instead."""
     muon_lr: float = 0.02
-    """Peak learning rate of Muon."""
+    """Peak learning rate of the blocks' weight matrices, with --optimizer muon."""
     weight_decay: float | None = None
-    """On the blocks' matrices. Unset, pretraining picks it from the passes over the corpus, and tuning uses none."""
+    """Weight decay on the blocks' matrices. Unset, pretraining uses more the more epochs it runs; tuning uses 0."""
     warmup_steps: int = 20
     """The learning rate rises linearly over these first steps."""
     decay_share: float = 0.65
-    """The learning rate falls to zero over this last share of the run."""
+    """The learning rate falls to zero over this last fraction of the run. 0 turns the decay off."""
     clip: float = 1.0
-    """Largest gradient norm; 0 for no limit."""
+    """Gradients are clipped to this norm. 0 turns clipping off."""
 
     device: str = "auto"
-    """cpu, cuda, cuda:N or mps. auto takes a GPU if there is one."""
+    """cpu, cuda, cuda:N or mps. auto uses a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto is bf16 on a GPU that has it, scaled fp16 on an older one, and fp32 elsewhere. Weights stay in fp32."""
     fp8: bool = False
     """Run the blocks' matrix products in fp8, through torchao."""
     compile: Literal["auto", "blocks", "off"] = "auto"
-    """On a GPU, auto compiles what the Triton kernels do not cover. blocks compiles the blocks in their place."""
+    """Where torch.compile is used. On a GPU, auto compiles the code that the Triton kernels do not cover. blocks
+    compiles the transformer blocks instead of using those kernels."""
     cuda_graphs: bool = True
-    """Replay a whole update as one CUDA graph, where its shapes are fixed."""
+    """Capture a whole update as one CUDA graph and replay it, where its shapes are fixed."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory, a third more work."""
     parallel: Literal["ddp", "fsdp"] = "ddp"
-    """Under torchrun, ddp keeps the whole model in each process. fsdp gives each a slice of it and of the optimizer."""
+    """Under torchrun, ddp keeps the whole model in each process, and fsdp shards the model and the optimizer."""
     timeout: float = 1800.0
-    """Seconds that a process waits for the others before it gives up. A save must fit in them."""
+    """Seconds that a process waits for the others before it fails. Saving a checkpoint must take less than this."""
 
     log_every: int = 20
-    """Steps between lines of metrics.jsonl."""
+    """Log a line to metrics.jsonl every this many steps."""
     eval_every: int = 0
-    """Steps between evaluations; 0 for one at each fifth of the run, unless that would outlast the training."""
+    """Evaluate every this many steps. 0 evaluates five times in the run, unless that would outlast the training."""
     save_every: int = 0
-    """Steps between checkpoints; 0 for one every five minutes."""
+    """Save a checkpoint every this many steps. 0 saves one every five minutes."""
     tensorboard: bool = False
     """Also write the metrics as TensorBoard events, in the run folder."""
 
     tokens: int | None = None
-    """Length of the run in tokens, rounded up to whole steps."""
+    """Length of the run in tokens, rounded up to whole steps. When fine-tuning it is estimated from the average batch,
+    and PPO and GRPO assume that every response reaches --max-new-tokens."""
     epochs: float | None = None
     """Length of the run in passes over the training data."""
     dry_run: bool = False
@@ -88,7 +90,7 @@ class TrainConfig:
     wandb: bool = False
     """Also log to Weights & Biases. WANDB_PROJECT, WANDB_MODE and its other variables apply."""
     muon_equalize: bool = False
-    """Scale Muon's update so that every neuron moves as far."""
+    """Rescale Muon's update so that every neuron's weights move by the same distance."""
     embedding_decay: float = 0.0
     """Weight decay on the embeddings."""
     lr_schedule: str = "linear"
@@ -104,7 +106,7 @@ class TrainConfig:
         if isinstance(self.out, os.PathLike):  # the settings are stored as JSON
             object.__setattr__(self, "out", os.fspath(self.out))
         if isinstance(self.out, str) and not self.out.strip():
-            raise ValueError("out is empty, as from an unset variable; give --out a folder, or leave it out")
+            raise ValueError("out is empty (is a shell variable unset?); give --out a folder, or leave it out")
         check_range(self, "seed", 0, 2**32, whole=True)
         check_range(self, "lr muon_lr weight_decay embedding_decay clip", 0)
         check_range(self, "seconds", 0.001)

@@ -36,7 +36,7 @@ class Loop:
         if config.dry_run:
             return
         if config.resume and config.out is None:
-            raise ValueError("resume needs out, the folder of the run")
+            raise ValueError("resume needs out, the folder of the run; name it with --out")
         with waiting_for("the optimizer to be set up"):
             self.stepper = Stepper(task, config)
         self.folder = None

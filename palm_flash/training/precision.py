@@ -63,7 +63,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         return torch.float32 if device.type != "cuda" else torch.bfloat16 if has_bf16 else torch.float16
     if precision == "bf16" and not has_bf16:
-        raise ValueError("this GPU has no bf16; use precision fp16 or auto")
+        raise ValueError("this GPU has no bf16; use --precision fp16 or auto")
     return DTYPES[precision]
 
 
@@ -91,7 +91,7 @@ def convert_to_fp8(model: nn.Module, device: torch.device | None = None) -> None
     base, version = float8.float8_linear.Float8Linear, importlib.metadata.version("torchao")
     if not (known := SpecifierSet(TORCHAO).contains(version, prereleases=True)):
         advice = f"pip install 'torchao{TORCHAO}'"
-        warnings.warn(f"with torchao {version}, fp8 runs on its own slower casts; for ours, {advice}", stacklevel=2)
+        warnings.warn(f"torchao {version} runs fp8 on its own slower casts; for full speed, {advice}", stacklevel=2)
 
     class TrainsInFp8(base):  # type: ignore[misc, valid-type]
         trains_in_fp8 = known  # lets the fused block stand in

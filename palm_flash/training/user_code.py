@@ -46,7 +46,7 @@ def palm_class(spec: str | None) -> type[PaLM]:
     """The class that `--model-class` names."""
     kind = PaLM if spec is None else find(spec, "--model-class", "class")
     if not (isinstance(kind, type) and issubclass(kind, PaLM)):
-        raise ValueError(f"--model-class {spec} is no subclass of PaLM; for a block, set block_class in one")
+        raise ValueError(f"--model-class {spec} is no subclass of PaLM; to use a block, set a subclass's block_class")
     return kind
 
 

@@ -49,7 +49,7 @@ def load_corpus(
         if corpus.unvalidated:
             warn(
                 f"the validation split holds nothing of {short_name(corpus.unvalidated)}, since the arguments are "
-                "joined before they are split; --mix splits each by itself"
+                "joined before they are split; add --mix to split each source separately"
             )
         return corpus
     valid_name, valid_files = locate(valid)

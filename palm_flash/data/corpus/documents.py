@@ -31,7 +31,7 @@ class Reading:
     text_column: str = "text"
     """The column that holds each document, in JSON lines, JSON, CSV or Parquet."""
     separator: str | None = None
-    """Text that ends a document, such as '<|endoftext|>' or '\\f'. The end token takes its place."""
+    """Text that ends a document, such as '<|endoftext|>' or '\\f'. It is replaced by the tokenizer's end token."""
     raw: bool = False
     """Read the files' bytes as one text, with no documents and no end tokens."""
 

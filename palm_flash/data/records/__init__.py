@@ -125,7 +125,7 @@ def _checked(files: Iterable[tuple[str, Rows]]) -> Rows:
         if rows and isinstance(last := rows[-1][1], TableRow):
             if spreadsheets.is_footer(last):
                 cause = "this row is the sum or average of those above"
-                raise BadData(f"{rows[-1][0]}: {cause}; remove it, or move it up if it is not")
+                raise BadData(f"{rows[-1][0]}: {cause}; remove it, or if it is a record, move it up")
             for _, row in rows:
                 for name in row.keys() - {"text", *PASSAGES}:  # those may well quote a chat
                     if MESSAGES.match(row[name]):
@@ -243,7 +243,7 @@ def check_same_shape(first: Record, last: Record) -> None:
     for name in ("response", "rejected", "rating"):
         if (getattr(first, name) is None) != (getattr(last, name) is None):
             lacks, has = (first, last) if getattr(first, name) is None else (last, first)
-            raise ValueError(f"{lacks.where}: there is no '{name}', though {has.where} has one; give all one shape")
+            raise ValueError(f"{lacks.where}: there is no '{name}', though {has.where} has one; give it to all or none")
 
 
 def _check_pairs_have_prompts(records: list[Record], used: dict[str, str]) -> None:

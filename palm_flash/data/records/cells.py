@@ -162,7 +162,7 @@ def _message(item: dict[str, Any], others: Others) -> Message:
     if role not in ROLES or content is None:
         raise ValueError(f"the message {reprlib.repr(item)} needs 'content' and a 'role' from {', '.join(chat.HEADS)}")
     if odd := [weight for weight in weights if weight not in (0, 1)]:
-        raise ValueError(f"a message has the weight {reprlib.repr(odd[0])}; give 1 to learn it or 0 not to")
+        raise ValueError(f"a message has the weight {reprlib.repr(odd[0])}; use 1 to learn it, or 0 to skip it")
     others += _filled(keys)
     if isinstance(content, list):
         content = "".join(_part(part, others) for part in content)

@@ -71,7 +71,7 @@ def _record(where: str, fields: dict[str, Any]) -> Record:
         prompt, response = _last_reply(_turns(fields["messages"]))
     elif "prompt" in fields:
         if "text" in fields or fields.get("rating", "") != "":
-            raise ValueError("there is a 'prompt' but no 'response'; name the reply so")
+            raise ValueError("there is a 'prompt' but no 'response'; rename the reply's field to 'response'")
         prompt = fields["prompt"]
         prompt = "".join(_turns(prompt)) + ASSISTANT if isinstance(prompt, list) else cells.text(prompt)
     else:

@@ -24,30 +24,30 @@ class PretrainConfig:
     model: PaLMConfig
     train: TrainConfig
     data: str | tuple[str, ...] | None = None
-    """enwik8, or files, folders, globs or hf:// paths. Unset: data/enwik8 if it is there, else a built-in corpus."""
+    """The corpus: enwik8, files, folders, globs or hf:// paths. Unset: data/enwik8 if present, else a built-in one."""
     tokenizer: str | None = "bytes"
-    """bytes, a tokenizer.json, its folder or a Hugging Face Hub name. With --model, that model's own."""
+    """bytes, a tokenizer.json, its folder or a Hugging Face Hub id. With --model, that model's tokenizer is used."""
     seq_len: int = 1024
     """Sequence length: tokens in a training window."""
     short_share: float = 0.0
-    """For this first share of the run, cut each sequence into pieces of short_len: early steps learn faster."""
+    """Train on shorter sequences (--short-len) for this first fraction of the run, which speeds up early learning."""
     short_len: int = 256
-    """Sequence length during short_share. It must divide seq_len."""
+    """Sequence length during --short-share. It must divide --seq-len."""
     dropout: float | None = None
-    """Sets ff_dropout and residual_dropout. Unset, and with those at 0, it follows the passes over the corpus."""
+    """Sets both --ff-dropout and --residual-dropout. Unset, with both at 0, a run of more epochs gets more dropout."""
     sample_tokens: int = 256
-    """Length of the sample shown at each evaluation, if seq_len allows; 0 for none."""
+    """Tokens in the sample that is printed at each evaluation, as far as --seq-len allows. 0 prints none."""
     context_parallel: int = 1
     """Under torchrun, split each sequence over this many processes, with ring attention."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
     valid: str | tuple[str, ...] | None = None
-    """Text to validate on. All of --data then trains, and there is no test split."""
+    """Separate validation text: all of --data is then trained on. Unset, --data is split 90/5/5 (train/valid/test)."""
     start_from: str | None = None
-    """Go on from this run folder, model folder or Hub id, with its shape and tokenizer."""
+    """Continue pretraining this run folder, model folder or Hub id. Its architecture and tokenizer are kept."""
     reading: Reading = Reading()  # noqa: RUF009 - it is frozen
     mix: tuple[float, ...] = ()
-    """A weight for each argument of --data: its share of a batch's rows. Each is then split and scored by itself."""
+    """One weight per --data source: its share of each batch. Each source is then split and evaluated separately."""
 
     def __post_init__(self) -> None:
         check_range(self, "seq_len short_len context_parallel", 1, 2**24, whole=True)
@@ -56,7 +56,7 @@ class PretrainConfig:
         if self.mix:
             Mix(self.data, self.mix)  # which refuses wrong weights
         if not self.model.causal:
-            raise ValueError("pretraining predicts the next token, which needs a causal model")
+            raise ValueError("pretraining predicts the next token, which needs a causal model; leave out --no-causal")
         model = self.model
         if self.context_parallel > 1 and (model.attn_dropout or not model.flash_attn or model.attn_backend != "auto"):
             raise ValueError("context_parallel needs attn_dropout=0, flash_attn=True and attn_backend=auto")

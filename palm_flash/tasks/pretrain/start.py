@@ -71,7 +71,7 @@ def open_corpora(config: PretrainConfig, tokenizer: Tokenizer) -> tuple[Pretrain
     for corpus in corpora:
         has_held_out = corpus.valid.num_bytes and (config.valid or corpus.test.num_bytes)
         if len(corpus.train.tokens) <= config.seq_len or not has_held_out:
-            shares = "which" if config.valid else "of which 5% must be at least one and 90%"
+            shares = "which" if config.valid else "and each 5% held-out split must hold some, while the other 90%"
             raise ValueError(
                 f"the corpus {corpus.name} is too short: {len(corpus.whole.tokens)} tokens, {shares} must be more "
                 f"than seq_len={config.seq_len}; give more text or lower --seq-len"

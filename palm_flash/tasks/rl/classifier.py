@@ -38,7 +38,7 @@ class ClassifierReward:
             raise ValueError(f"the classifier {self.name} has no label {label}; choose from {', '.join(labels)}")
         self.label = labels.index(label or next((name for name in labels if name.lower() == "positive"), labels[-1]))
         if len(labels) > 1:
-            say(f"the reward {self.name} is the probability of {labels[self.label]}; add #LABEL to it for another")
+            say(f"the reward {self.name} is the probability of {labels[self.label]}; append #LABEL to pick another")
         text_config = config.get_text_config()  # a model that also reads images keeps these a level down
         self.padding = getattr(text_config, "pad_token_id", None)
         positions = getattr(text_config, "max_position_embeddings", None) or -1

@@ -22,7 +22,7 @@ class GRPOConfig(RolloutConfig):
     """Tune a model towards a reward with GRPO. A step is one episode: a batch of rollouts and its updates."""
 
     group_size: int = 8
-    """Responses to each prompt."""
+    """Responses sampled for each prompt and compared with each other. It must divide --batch-size x --minibatches."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -28,10 +28,11 @@ class PPOConfig(RolloutConfig):
     """Tune a model towards a reward with PPO. A step is one episode: a batch of rollouts and its updates."""
 
     gae_lambda: float = 0.95
-    """1 credits a token with all that follows; less trusts the value head sooner."""
+    """Lambda of generalized advantage estimation. 1 uses the final reward; lower relies more on the value head."""
     value_weight: float = 0.1
+    """Weight of the value head's loss beside the policy's loss."""
     value_clip: float = 0.4
-    """A value stops learning once it has moved this far within the episode, in standard deviations of the reward."""
+    """The value loss is clipped once a value has moved this far in an episode, in standard deviations of the reward."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

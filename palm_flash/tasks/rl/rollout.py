@@ -231,7 +231,7 @@ class Rollouts(Task):
         if "unscored" in means and not self._unscored:
             self._unscored = True
             warnings.warn(
-                "every reward gave None for some responses; the log has their share as unscored", stacklevel=1
+                "every reward gave None for some responses; their share is logged as 'unscored'", stacklevel=1
             )
         return means
 

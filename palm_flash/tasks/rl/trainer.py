@@ -186,7 +186,7 @@ def _check_judge(judge: Scorer, scorer: Scorer, data: Dataset) -> None:
     trial = Samples([(e.prompt, e.prompt[-8:]) for e in examples], judge.tokenizer, [e.record for e in examples])
     if judge.score(trial).isnan().all():
         warnings.warn(
-            "the judge gave None for a trial; responses that it does not score are not compared", stacklevel=1
+            "the judge gave None for a trial input; the comparison leaves out responses it does not score", stacklevel=1
         )
     if judge.fingerprint() and judge.fingerprint() in scorer.fingerprint().split(" "):
         warnings.warn("the judge is also a reward that is trained on, so it gives no second opinion", stacklevel=1)

@@ -116,7 +116,7 @@ class _Loader:
             reader = v1 if self.layout == v1.LAYOUT else records
             splits = list(reader.hold_out(splits[0], config.valid_share, config.train.seed))
         elif (splits[0][0].rejected is None) != (splits[1][0].rejected is None):
-            raise ValueError(f"only one of {file.path} and {valid.path} holds pairs; give both the same shape")
+            raise ValueError(f"only one of {file.path} and {valid.path} holds pairs; use pairs in both or in neither")
         names = file.path, valid.path if valid else f"the held-out part of {file.path}"
         groups = [self._examples(split, name) for split, name in zip(splits, names)]
 
@@ -138,7 +138,7 @@ class _Loader:
     def _records(self, file: RecordFile) -> list[Record]:
         say(file.describe(self.without, "unused" if self.replies else "for reward functions"))
         if not (kept := [record for record in map(self.shaped, file.records) if record is not None]):
-            raise ValueError(f"every reply in {file.path} has a false label or a weight of 0; give some to learn")
+            raise ValueError(f"every reply in {file.path} has a false label or a weight of 0, so none can be learned")
         return kept
 
     def _examples(self, split: list[Record], name: str) -> list[list[Example]]:

@@ -24,9 +24,9 @@ from palm_flash.training.task import Batch, DataSize, Task
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TuneConfig):
     data: str | tuple[str, ...] = ""
-    """The records: files, folders, globs or URLs."""
+    """The records to train on: files, folders, globs or URLs."""
     mix: tuple[float, ...] = ()
-    """A weight for each --data argument: its share of every batch. Each is then held out and reported by itself."""
+    """One weight per --data source: its share of each batch. Each source is then split and evaluated separately."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -40,24 +40,27 @@ class TuneConfig:
     model: str = ""
     """The PaLM to start from: a run folder, a model folder or a Hugging Face Hub id."""
     valid: str | tuple[str, ...] | None = None
-    """A file of held-out records. Unset, valid_share of the records are held out, by prompt."""
+    """A file of validation records. Unset, --valid-share of the training records are held out instead."""
     valid_share: float = 0.1
+    """The fraction of the records held out for validation. Records with the same prompt stay in the same split."""
     columns: tuple[str, ...] = ()
-    """FIELD=COLUMN, for columns with other names, as in: prompt=title response=body."""
+    """Map the file's columns to the expected fields, as FIELD=COLUMN. For example: prompt=title response=body."""
     chat_layout: int | None = None
-    """Unset, the model's. 2 ends every message with the end token, and 1 only the last. 0 reads as version 1 did."""
+    """How chats become tokens. 2 puts the end token after every message, and 1 only after the last. 0 reads records as
+    runs of format version 1 did. Unset, the model keeps its layout."""
     tokenizer: str | None = None
-    """For a model that was saved without one."""
+    """Only for a model saved without a tokenizer: bytes, a tokenizer.json, its folder or a Hugging Face Hub id."""
     model_class: str | None = None
-    """MODULE:CLASS, your own subclass of PaLM."""
+    """Your own subclass of PaLM, as MODULE:CLASS."""
     seq_len: int | None = None
-    """Most tokens that are kept of a record. Unset: the length that the model was trained at, else 1024. For public
-    weights on a CPU it is at most 256."""
+    """Records are truncated to this many tokens. Unset: the length that the model was trained at, else 1024, and at
+    most 256 for public weights on a CPU."""
     lora: bool = False
-    """Freeze the model and train LoRA adapters, at ten times the default lr."""
+    """Freeze the model and train LoRA adapters. This makes the default --lr ten times as large."""
     lora_r: int = 8
+    """Rank of the LoRA adapters, with --lora."""
     quantize: Method | None = None
-    """With lora: hold the frozen weights in this form, to save memory."""
+    """With --lora, quantize the frozen weights by this method to save memory."""
     train: TrainConfig = TrainConfig(steps=500)  # noqa: RUF009 - it is frozen
 
     def __post_init__(self) -> None:
