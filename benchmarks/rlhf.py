@@ -22,7 +22,7 @@ from palm_flash import PRESETS, PaLM, RewardModel, RLHFTrainer
 from palm_flash.training.precision import pick_device
 
 PROMPT, NEW = 32, 64
-EPISODES, PEER_ROLLOUTS = 4, 4
+EPISODES, PEER_ROLLOUTS = 20, 4
 
 
 def prompts(shape: str) -> torch.Tensor:

@@ -82,7 +82,7 @@ def main() -> None:
         show(out / name)
     palm, reward = PaLM.from_pretrained(out / "sft"), RewardModel.from_pretrained(out / "reward")
     trainer = RLHFTrainer(palm=palm, reward_model=reward, prompts=PROMPTS)
-    print(f"the best of 16 from sft: {trainer.generate(40, prompt=PROMPTS[0], num_samples=16)!r}")
+    print(f"the best of 16 from sft: {trainer.generate(40, prompt=PROMPTS[0], num_samples=16, top_p=0.95)!r}")
 
 
 if __name__ == "__main__":

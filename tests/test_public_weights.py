@@ -27,6 +27,7 @@ def test_smollm2_gives_the_ids_and_logits_of_transformers(name):
         talk = Conversation(palm, sampling=Sampling(temperature=0), max_new_tokens=20)
         assert "Paris" in "".join(talk.reply(question)) and talk.ended
     else:
-        assert (ids := theirs(question).input_ids) == chat.prompt_ids([chat.Message("text", question)], palm.tokenizer)
+        ids = theirs(question).input_ids
+        assert ids == chat.prompt_ids([chat.Message("text", question)], palm.tokenizer)
     expected = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(torch.tensor([ids])).logits
     assert (palm(torch.tensor([ids])) - expected).abs().max() < 1e-4

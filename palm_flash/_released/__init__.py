@@ -51,6 +51,8 @@ NAMES = {
     "layers.loss:token_logprobs": "fast.train.loss:token_logprobs",
     "layers.norm:compute_dtype": "runtime.dtypes:compute_dtype",
     "layers.scopes:Scoped": "palm:PaLM",
+    "tasks.ppo:PPO.critique": "tasks.rl.ppo:PPO.predict_values",
+    "tasks.rollout:Rollouts.critique": "tasks.rl.rollout:Rollouts.predict_values",
     "tasks.windows:Windows": "tasks.pretrain.batches:SequenceSampler",
     "training.context:Context": "distributed.context_parallel:ContextParallel",
     "training.draws:Draws": "distributed.deferred_init:DeferredInit",

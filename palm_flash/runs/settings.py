@@ -22,7 +22,7 @@ FREE_SETTINGS = {
     *("steps", "seconds", "tokens", "log_every", "eval_every", "save_every", "keep", "tensorboard", "wandb"),
     *("device", "precision", "fp8", "compile", "cuda_graphs", "activation_checkpointing", "accumulate"),
     *("attn_backend", "flash_attn", "parallel", "context_parallel", "timeout"),
-    *("data", "valid", "prompts", "model", "reward"),  # paths: what they hold is compared by its hash
+    *("data", "valid", "prompts", "columns", "model", "reward"),  # what these give is compared by its hash
 }
 # What a run had, if it is older than one of these settings.
 DEFAULTS = {field.name: field.default for field in fields(PaLMConfig) if field.default is not MISSING}

@@ -14,7 +14,9 @@ from palm_flash.data.examples import Row
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.tasks.shared.accuracy import wilson_interval
 
-KEPT_VARIETY = 0.7  # a policy with less than this share of the starting model's variety has degenerated
+# A policy has degenerated once a share has moved this far. Where responses start alike, as in a narrow task, the share
+# of distinct trigrams has no such room to fall, and ruling out the wrong answers is no collapse.
+LOST_VARIETY = 0.3
 ALIKE = "Its responses are much alike, which is right only if the task's answers are."
 
 
@@ -40,7 +42,7 @@ def flaw(
     tuned: dict[str, float], start: dict[str, float], alike_counts: bool, repeats_count: bool = True
 ) -> str | None:
     """How a model has degenerated, by its `variety` and that of the model that it started as; None if it has not."""
-    if repeats_count and 1 - tuned["repetition"] < KEPT_VARIETY * (1 - start["repetition"]):
+    if repeats_count and tuned["repetition"] > start["repetition"] + LOST_VARIETY:
         return f"its responses repeat themselves (repetition {tuned['repetition']:.0%}, from {start['repetition']:.0%})"
     if alike_counts and all_alike(tuned, start):
         shares = f"{tuned['distinct_trigrams']:.0%} distinct trigrams, from {start['distinct_trigrams']:.0%}"
@@ -49,7 +51,7 @@ def flaw(
 
 
 def all_alike(tuned: dict[str, float], start: dict[str, float]) -> bool:
-    return tuned["distinct_trigrams"] < KEPT_VARIETY * start["distinct_trigrams"]
+    return tuned["distinct_trigrams"] < start["distinct_trigrams"] - LOST_VARIETY
 
 
 def outcomes(prompts: Iterable[Hashable], scores: Iterable[float], against: Iterable[float]) -> list[float]:

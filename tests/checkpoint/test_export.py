@@ -161,7 +161,7 @@ def test_a_transformers_that_is_too_old_for_the_export_earns_a_warning(monkeypat
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version="4.40.0")])
     with pytest.warns(UserWarning, match="needs transformers 4.48, not 4.40.0"):
         export(small_palm().saved(), "out")
-    assert "transformers 4.48 or later" in (ROOT / "docs/serving.md").read_text()
+    assert "transformers 4.48 or later" in (ROOT / "docs/public_weights.md").read_text()
 
 
 def test_the_pipeline_continues_a_padded_batch_as_we_do(transformers, palm):

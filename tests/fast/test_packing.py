@@ -45,7 +45,7 @@ def test_a_shared_prompt_is_run_once_and_gives_the_same(device, pieces, options)
     marks = (whole[name].cpu().numpy() for name in ("mask", "prompt_mask"))
     whole |= {name: torch.tensor(a, device=device) for name, a in batches._packing(rows, *marks, pieces).items()}
     assert whole["shared"].sum() == sum(len(prompt) for prompt, _ in rows) * (4 - pieces) // 4
-    for batch in batches.deal(whole, pieces):
+    for batch in batches.split_rows(whole, pieces):
         tokens, mask, results = batch["tokens"], batch["mask"], []
         upstream = torch.randn(int(mask.sum()), palm.config.dim, device=device)
         for packed in (Packing(len(batch["packed"]), batch["shared"]), None):

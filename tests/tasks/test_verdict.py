@@ -266,3 +266,8 @@ def test_sampling_in_another_way_is_no_improvement():
     trainer.train(1)
     summary = trainer.train(1, max_seq_len=16)
     assert summary["verdict"] == "unclear" and summary["valid_reward"] == summary["start_reward"] > 8
+
+
+def test_a_narrow_task_may_lose_half_of_its_few_trigrams():
+    start = {"repetition": 0.0, "distinct_trigrams": 0.28}
+    assert evidence.flaw(start | {"distinct_trigrams": 0.11}, start, alike_counts=True) is None

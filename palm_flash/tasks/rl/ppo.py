@@ -53,7 +53,7 @@ class PPO(Rollouts):
             nn.init.zeros_(weight)  # rewards are centred, so 0 is the right first guess
         self.model = nn.ModuleDict({"policy": palm, "value_head": self.value_head})
 
-    def critique(self, hidden: Tensor) -> Batch:
+    def predict_values(self, hidden: Tensor) -> Batch:
         """The state at a position has not seen the token that is chosen there, so neither has its value."""
         gain = VALUE_GAIN if self.config.limit else 1.0
         with torch.autocast(self.device.type, enabled=False):
@@ -74,7 +74,7 @@ class PPO(Rollouts):
         config = self.config
         logprobs, entropy, hidden = response_logprobs(self.policy, batch, config.temperature)
         total, terms, metrics = self.clipped(batch, logprobs, entropy)
-        values = self.critique(hidden)["values"]
+        values = self.predict_values(hidden)["values"]
         errors = clipped_value_loss(values, batch["values"], batch["returns"], config.value_clip)
         value_loss = errors.where(actions(batch), 0).sum()
         return Loss(total + config.value_weight * value_loss, terms, {**(metrics or {}), "value_loss": value_loss})

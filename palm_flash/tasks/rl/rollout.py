@@ -30,7 +30,7 @@ from palm_flash.tasks.rl.episode import Replayed, compare
 from palm_flash.tasks.rl.samples import Samples, TrainerState, as_text
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.rl.verdict import Evaluator
-from palm_flash.tasks.shared.batches import deal, pad
+from palm_flash.tasks.shared.batches import pad, split_rows
 from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import actions, make_tunable, reference_of, response_logprobs
 from palm_flash.training.machine import check_batch_fits, memory_of
@@ -74,7 +74,7 @@ class Rollouts(Task):
     def advantages(self, episode: Batch, rewards: Tensor, kl_weight: float | Tensor) -> Batch:
         """What `loss` needs beside the episode, for each row. A row without a reward has NaN."""
 
-    def critique(self, hidden: Tensor) -> Batch:
+    def predict_values(self, hidden: Tensor) -> Batch:
         """What a value head makes of the policy's hidden states, if there is one."""
         return {}
 
@@ -95,7 +95,7 @@ class Rollouts(Task):
         weight = config.kl_weight + (limit.penalty_weight(sums[0] / sums[1], config.limit) if config.limit else 0.0)
         episode |= {"reward_sizes": self.scorer.sizes(table)}
         episode |= self.advantages(episode, table[:, -1], weight)
-        batches = deal(episode, config.micro_batches)
+        batches = split_rows(episode, config.micro_batches)
         kl, tokens, *rewarded = sums.tolist()  # the one wait for the GPU between the rollouts and the updates
         self.tokens += int(tokens)
         self.history.append(self._means(rewarded) | {"kl": kl / tokens, "length": tokens / config.rollouts})
@@ -207,9 +207,9 @@ class Rollouts(Task):
     def _observe(self, episode: Batch, exact: bool = False) -> Batch:
         """In the micro-batches that will train: others would round differently, and a ratio would not start at 1."""
         parts = []
-        for batch in deal(episode, self.config.micro_batches):
+        for batch in split_rows(episode, self.config.micro_batches):
             figures, hidden = compare(self.policy, self.reference, batch, self.config, exact or bool(self.config.limit))
-            parts.append(figures | self.critique(hidden))
+            parts.append(figures | self.predict_values(hidden))
         return {name: torch.stack([part[name] for part in parts], dim=1).flatten(0, 1) for name in parts[0]}
 
     def _change(self, batch: Batch) -> Batch:

@@ -23,7 +23,7 @@ def pad(
     """`tokens`, `mask` and `prompt_mask`, padded on the right. An empty row is all padding.
 
     `learned` may mark each token of each response; those that are False join `prompt_mask`.
-    Given the `pieces` that its rows will be dealt into, a batch on a GPU also says how to pack one: see `_packing`.
+    Given the `pieces` that its rows will be split into, a batch on a GPU also says how to pack one: see `_packing`.
     """
     ends = np.array([(len(prompt), len(prompt) + len(response)) for prompt, response in rows])
     width = int(-(-max(ends.max(), 1) // multiple) * multiple)
@@ -58,7 +58,7 @@ def _packing(rows: Sequence[Row], mask: np.ndarray, learned: np.ndarray, pieces:
     return sizes | ({"shared": shared} if shares else {})
 
 
-def deal(batch: Batch, pieces: int) -> list[Batch]:
+def split_rows(batch: Batch, pieces: int) -> list[Batch]:
     """Rows go to the micro-batches in turn, which spreads a group over the updates."""
     return [{name: t[i::pieces].contiguous() if t.numel() else t for name, t in batch.items()} for i in range(pieces)]
 
