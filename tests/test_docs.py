@@ -29,6 +29,7 @@ from palm_flash.runs.monitor import Monitor
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(r"^torchrun |enwik8|hf://|HuggingFaceTB/|openai-community/|runs/ten/|\bout/")
 SMALLER = {
+    "range(1, 401)": "range(1, 3)",
     "num_episodes=100": "num_episodes=1",
     "--vocab-size 8192": "--vocab-size 300",
     "--steps 40 --stop-after 20": "--steps 2 --stop-after 1",
