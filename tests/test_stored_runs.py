@@ -12,6 +12,7 @@ from support import ROOT, relative_error
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main
+from palm_flash.data import records
 from palm_flash.runs.folder import read_metrics, stored_progress
 from palm_flash.runs.monitor import Monitor
 
@@ -88,3 +89,24 @@ def test_a_version_2_run_that_has_ended_prints_its_results_again(name, version_2
     main([name, "--out", name, "--resume", "--steps", "2"])
     assert json.loads(capsys.readouterr().out)["steps"] == 2
     assert Path(name, "model/model.safetensors").read_bytes() == model
+
+
+def test_a_run_whose_records_are_now_read_more_fully_goes_on_unless_they_changed(version_2, monkeypatch, capsys):
+    def write(reply):
+        turns = [("user", "Hi", 1), ("assistant", "No", 0), ("user", "Again", 1), ("assistant", reply, 1)]
+        chats = (
+            [{"role": role, "content": f"{text} {n}", "loss_weight": weight} for role, text, weight in turns]
+            for n in range(8)
+        )
+        Path("weighted.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+    write("Yes")
+    flags = "--model pretrain --data weighted.jsonl --seq-len 128 --steps 3 --stop-after 1 --out weighted"
+    with monkeypatch.context() as earlier:  # that version ignored loss_weight
+        earlier.setattr(records, "read_file", records.read_file_as_version_2)
+        main(["sft", *flags.split()])
+    main(["sft", "--out", "weighted", "--resume", "--stop-after", "2"])
+    assert "read more completely" in capsys.readouterr().err and stored_progress("weighted")["step"] == 2
+    write("Never")
+    with pytest.raises(SystemExit, match="other data"):
+        main(["sft", "--out", "weighted", "--resume"])

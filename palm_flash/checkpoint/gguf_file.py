@@ -141,4 +141,6 @@ def _add_tokenizer(writer: Any, kinds: Any, tokenizer: Tokenizer, num_tokens: in
     writer.add_eos_token_id(tokenizer.eos_token)
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.stop_tokens[1:]):
         add(token)
+    if more := tokenizer.stop_tokens[3:]:
+        warnings.warn(f"GGUF names only three stop tokens, so llama.cpp may not stop at the ids {more}", stacklevel=1)
     writer.add_add_bos_token(bool(tokenizer.start))

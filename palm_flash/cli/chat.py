@@ -18,7 +18,7 @@ class Chat(SamplingFlags):
     system: str | None = None
     """A system message. It is kept when old turns are dropped to fit --seq-len."""
     max_new_tokens: int | None = None
-    """The maximum number of tokens in a reply. Unset: as many as fit in --seq-len."""
+    """The maximum number of tokens in a reply. Unset: as many as fit in --seq-len, but at least 256 or half of it."""
     seq_len: int | None = None
     """The maximum number of tokens in history and reply. Unset: the length that the model was trained at, else 1024."""
 

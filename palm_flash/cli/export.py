@@ -35,7 +35,8 @@ class Export(Conversion):
     out: str
     """A new or empty folder for transformers, or a new file ending in .gguf for llama.cpp."""
     seq_len: int | None = None
-    """The context length that other tools will assume. Unset: the length the model was trained at, else 2048."""
+    """The context length that other tools will assume. Unset: that of the public weights it started from, else the
+    length that it was trained at, else 2048."""
 
     def __post_init__(self) -> None:
         check_range(self, "seq_len", 1, 2**24, whole=True)

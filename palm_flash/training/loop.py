@@ -18,7 +18,7 @@ from palm_flash.training import precision, report, user_code
 from palm_flash.training.clock import Clock
 from palm_flash.training.config import TrainConfig
 from palm_flash.training.step import Stepper, seed_step
-from palm_flash.training.stopping import Diverged, Health, exit_for, noting_signals
+from palm_flash.training.stopping import LOWER_RATE, Diverged, Health, exit_for, noting_signals
 from palm_flash.training.task import Batch, Task
 from palm_flash.waiting import waiting_for
 
@@ -128,7 +128,7 @@ class Loop:
         self.health.check(results, self.step)
         first = self.health.first_loss
         if first is not None and self.loss is not None and (cause := self.task.decline(first, self.loss, results)):
-            results["warning"] = f"the run ended worse than it began: {cause}; try a lower learning rate"
+            results["warning"] = f"the run ended worse than it began: {cause}; {LOWER_RATE}"
             monitor.say(f"warning: {results['warning']}")
         summary = self._summary() | results
         monitor.summarize(summary)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+LOWER_RATE = "start again with a lower learning rate (--lr, or under Muon --muon-lr)"
 EXPLODED = 2**24  # times the first loss: fp32 can then no longer hold a change of that first loss's size
 MAX_SKIPPED = 50  # updates in a row. fp16 halves its loss scale at each, so by then the scale is not the cause
 
@@ -35,9 +36,7 @@ class Health:
 
 
 def _diverged(cause: str) -> NoReturn:
-    raise Diverged(
-        f"training diverged: {cause}. Any earlier checkpoint is untouched; start again with a lower learning rate"
-    )
+    raise Diverged(f"training diverged: {cause}. Any earlier checkpoint is untouched; {LOWER_RATE}")
 
 
 @contextmanager

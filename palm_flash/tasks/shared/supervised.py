@@ -26,7 +26,7 @@ class SupervisedConfig(TuneConfig):
     data: str | tuple[str, ...] = ""
     """The records to train on: files, folders, globs or URLs."""
     mix: tuple[float, ...] = ()
-    """One weight per --data source: its share of each batch. Each source is then split and evaluated separately."""
+    """One weight per --data source: its share of each batch. Without --valid, each is evaluated by itself."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
