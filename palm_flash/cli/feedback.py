@@ -64,6 +64,8 @@ class Judge(Comparing):
     on it, or the comparison is biased."""
     reward_messages: bool = False
     """If the judge is a function, give it prompts and completions as lists of messages instead of strings."""
+    allow_repetition: bool = False
+    """The right answers repeat themselves, as 0000000 does, so a model that repeats itself has not degenerated."""
     seed: int | None = 0
     """Both models sample with the same random numbers, from this seed."""
     batch_size: int = 64
@@ -103,7 +105,7 @@ def run_judge(args: list[str]) -> None:
 
     results = evidence.outcomes((record.question for record in records), *scores)
     rate, interval = evidence.win_rate(results)
-    flaw = evidence.flaw(figures[0], figures[1], alike_counts=judge.is_learned)
+    flaw = evidence.flaw(figures[0], figures[1], judge.is_learned, not flags.allow_repetition)
     verdict = "degenerate" if flaw else evidence.verdict_of(interval)
     against = {f"against_{name}": value for name, value in figures[1].items()}
     line = {"prompts": len(results), "win_rate": rate, "interval": interval, "verdict": verdict}
