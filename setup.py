@@ -3,7 +3,7 @@ from setuptools import setup
 CORE = ["torch>=2.6", "einops", "packaging", "beartype", "tqdm", "numpy", "safetensors", "jinja2>=3.1.6"]
 FILES = ["fsspec[http]>=2024.12", "pyarrow", "filelock>=3.30", 'tomli; python_version < "3.11"']
 EXTRAS = {
-    "hub": ["tokenizers>=0.21", "huggingface_hub"],
+    "hub": ["tokenizers~=0.21", "huggingface_hub"],
     "parquet": [],  # now part of every install
     "plot": ["matplotlib"],
     "tensorboard": ["tensorboard"],

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from palm_flash.cli import main
+from palm_flash.data.bpe import train_bpe
 from palm_flash.data.tokenizer import load_tokenizer
 
 pytest.importorskip("tokenizers")
@@ -48,3 +49,9 @@ def test_with_a_mix_each_source_is_held_out_by_itself():
         assert (len(load_tokenizer(out).encode(" zebra")) == 1) == (out == "joined")
     with pytest.raises(SystemExit, match="--mix has 1 weights"):
         main(["tokenizer", "--data", "gone.txt", "b.txt", "--mix", "3", "--out", "other"])
+
+
+def test_a_version_of_tokenizers_that_cannot_train_is_named(monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"version 1\.0\.1 is installed.*pip install tokenizers~=0\.21"):
+        train_bpe(["some text"], 300)
