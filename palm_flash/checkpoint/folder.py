@@ -92,7 +92,7 @@ def write_model(folder: Path, saved: Saved) -> None:
     tokenizer = None if saved.tokenizer is None else saved.tokenizer.save(folder)
     optional = {"class": saved.architecture, "swapped": saved.swapped, "metadata": saved.metadata}
     if int8_names(saved.tensors):  # any byte is a valid int8 weight, so damage would show in nothing else
-        optional |= {"quantization": "int8", "sha256": _sha256(folder / "model.safetensors")}
+        optional |= {"quantization": "int8", "sha256": file_hash(folder / "model.safetensors")}
     optional["tokenizer_config"] = dict(saved.tokenizer.config) if saved.tokenizer else None
     added = {name: value for name, value in optional.items() if value}
     is_newest = "tokenizer_config" in added or saved.config.get("palm", saved.config).keys() & ABLATIONS
@@ -126,7 +126,7 @@ def read_model(path: Path) -> Saved:
             f"{folder}'s config.json is of {'a quantized' if stated else 'an unquantized'} model, and its "
             "model.safetensors is not; restore both from one copy, or quantize the model again"
         )
-    if "sha256" in header and header["sha256"] != _sha256(weights):
+    if "sha256" in header and header["sha256"] != file_hash(weights):
         raise ValueError(
             f"{weights} is damaged, or is another model's: it lacks the sha256 in config.json; "
             "restore both from one copy, or quantize the model again"
@@ -187,7 +187,7 @@ def _check_hides_no_model(folder: Path) -> None:
         raise FileExistsError(f"a model in {folder} would hide the one in {parent}; write to another folder")
 
 
-def _sha256(path: Path) -> str:
+def file_hash(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):

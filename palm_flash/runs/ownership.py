@@ -22,7 +22,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from palm_flash.checkpoint.atomic import WRITING, WRITTEN, current, replacing
-from palm_flash.checkpoint.folder import read_json
+from palm_flash.checkpoint.folder import file_hash, read_json
 from palm_flash.runs import v1
 
 LEDGER, LOCK = ".palm-flash.json", ".palm-flash.lock"
@@ -104,7 +104,9 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self.folder, self.staging, path = folder, folder / WRITING, current(folder / LEDGER)
         unlisted = v1.own_files(folder) if has_checkpoint(folder) and not path.exists() else []
-        stored: dict = read_json(path) if path.exists() else {"files": {file.name: _hash(file) for file in unlisted}}
+        stored: dict = (
+            read_json(path) if path.exists() else {"files": {file.name: file_hash(file) for file in unlisted}}
+        )
         if not (isinstance(stored.get("files"), dict) and isinstance(stored.get("kept", []), list)):
             raise ValueError(f"{path} is damaged; restore it from a copy, or delete it")
         self.id: str = stored.get("id") or uuid.uuid4().hex[:16]  # the run's name for a logger
@@ -123,7 +125,7 @@ class Ledger:
     def write(self, name: str, content: str | bytes) -> None:
         path = self.staging / self._free_name(name)
         path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-        self.files[path.name] = _hash(path)
+        self.files[path.name] = file_hash(path)
 
     def keep_model(self, step: int) -> None:
         """Copy the model of `step`, which the staged one is about to replace."""
@@ -131,7 +133,7 @@ class Ledger:
         (self.staging / name).mkdir()
         for file in MODEL_FILES:
             if (source := self.folder / "model" / file).exists():
-                self.files[f"{name}/{file}"] = _hash(shutil.copyfile(source, self.staging / name / file))
+                self.files[f"{name}/{file}"] = file_hash(shutil.copyfile(source, self.staging / name / file))
         self.kept = [*(old for old in self.kept if old != name and (self.folder / old).exists()), name]
 
     def drop_models(self, keep: int) -> None:
@@ -158,7 +160,7 @@ class Ledger:
 
     def is_ours(self, name: str) -> bool:
         path = current(self.folder / name)
-        return name in self.files and path.is_file() and not path.is_symlink() and self.files[name] == _hash(path)
+        return name in self.files and path.is_file() and not path.is_symlink() and self.files[name] == file_hash(path)
 
     def find(self, wanted: str) -> Path | None:
         """The file that the run wrote as `wanted`, or beside a user's file of that name. An untouched one is best."""
@@ -179,11 +181,3 @@ class Ledger:
 def _began(folder: Path) -> bool:
     """Whether one of our runs started in `folder`."""
     return current(folder / LEDGER).exists() or has_checkpoint(folder) or v1.began(folder)
-
-
-def _hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(2**24):
-            digest.update(chunk)
-    return digest.hexdigest()
