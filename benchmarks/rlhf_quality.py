@@ -53,9 +53,8 @@ def contenders() -> dict[str, tuple[str, Callable[..., float]]]:
     for algorithm in "ppo", "grpo":
         for flags in "--seed 1", "--seed 2", "--kl-limit 0.04":
             runs[f"{algorithm} {flags}"] = algorithm, partial(ours, algorithm, flags)
-    for lr in 1e-5, 3e-5:
-        for beta in 0.05, 0.15:
-            runs[f"trl lr {lr:g} beta {beta:g}"] = "TRL's GRPO", partial(theirs, lr, beta)
+    for lr, beta in (1e-5, 0.05), (3e-5, 0.05), (3e-5, 0.15), (1e-4, 0.05), (1e-4, 0.15):
+        runs[f"trl lr {lr:g} beta {beta:g}"] = "TRL's GRPO", partial(theirs, lr, beta)
     return runs
 
 
