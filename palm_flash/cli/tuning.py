@@ -9,7 +9,7 @@ import torch
 
 from palm_flash.cli.flags import parse, parse_run
 from palm_flash.cli.pretrain import print_summary
-from palm_flash.data.examples import Example, encode, reward_layout
+from palm_flash.data.examples import Example, encode_batch, reward_layout
 from palm_flash.data.records import Record, read_file
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.layers.config import MAX_SIZE, check_range
@@ -109,7 +109,7 @@ def run_score(args: list[str]) -> None:
 def _by_reward_model(flags: Score, records: list[Record], device: torch.device) -> Scored:
     model, tokenizer = load_for_text(RewardModel, flags.model, flags.tokenizer, device, flags.model_class)
     seq_len, pairs = flags.seq_len or default_length(flags.model, model), records[0].rejected is not None
-    examples = [encode(record, tokenizer, seq_len, False, reward_layout(model.metadata)) for record in records]
+    examples = encode_batch(records, tokenizer, seq_len, False, reward_layout(model.metadata))
     predictions = for_each(
         examples, lambda b: model.predict(b["tokens"], b["mask"], b["prompt_mask"]), flags.batch_size, device
     )

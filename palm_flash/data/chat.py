@@ -12,7 +12,7 @@ A public model may bring a chat template of its own. Its tokenizer carries that,
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -53,6 +53,7 @@ class Message:
 
 
 Messages = Sequence[Message]
+Encoded = tuple[list[int], list[bool]]  # token ids, and whether each is learned
 
 
 def layout_of(metadata: Mapping[str, Any]) -> int:
@@ -63,33 +64,47 @@ def layout_of(metadata: Mapping[str, Any]) -> int:
     return layout
 
 
-def encode(
-    messages: Messages, tokenizer: Tokenizer, layout: int = LAYOUT, as_prompt: bool = False
-) -> tuple[list[int], list[bool]]:
+def encode(messages: Messages, tokenizer: Tokenizer, layout: int = LAYOUT, as_prompt: bool = False) -> Encoded:
     """Token ids, and whether each is learned: those of a learned message's content, and the end token after it.
 
     `as_prompt` leaves the text open for the model to go on: after the assistant's head, or in its unfinished message.
     """
-    if isinstance(tokenizer, SubwordTokenizer) and "chat_template" in tokenizer.config and _has_roles(messages):
-        return _by_template(messages, tokenizer, as_prompt)
-    ids: list[int] = []
-    marks: list[bool] = []
-    pending = ""  # text that is not learned is encoded in one piece, up to the next end token or learned text
+    return next(encode_batch([messages], tokenizer, layout, as_prompt))
 
-    def add(text: str, learned: bool) -> None:
-        if text:
-            new = _encode_after(ids[-1:], text, tokenizer)
-            ids.extend(new)
-            marks.extend([learned] * len(new))
 
+def encode_batch(
+    chats: Sequence[Messages], tokenizer: Tokenizer, layout: int = LAYOUT, as_prompt: bool = False
+) -> Iterator[Encoded]:
+    """`encode` for each chat. Their texts go to the tokenizer in one call, which it spreads over all cores."""
+    templated = isinstance(tokenizer, SubwordTokenizer) and "chat_template" in tokenizer.config
+    pieces = [[] if templated and _has_roles(each) else list(_pieces(each, layout, as_prompt)) for each in chats]
+    texts = list({text for each in pieces for text, _ in each if text})
+    alone = dict(zip(texts, tokenizer.encode_batch(texts)))
+    for messages, each in zip(chats, pieces):
+        if isinstance(tokenizer, SubwordTokenizer) and not each:
+            yield _by_template(messages, tokenizer, as_prompt)
+            continue
+        ids: list[int] = []
+        marks: list[bool] = []
+        for text, learned in each:
+            if text != "":
+                new = [tokenizer.eos_token] if text is None else _encode_after(ids[-1:], text, alone[text], tokenizer)
+                ids += new
+                marks += [learned] * len(new)
+        yield [*tokenizer.start, *ids], [False] * len(tokenizer.start) + marks
+
+
+def _pieces(messages: Messages, layout: int, as_prompt: bool) -> Iterator[tuple[str | None, bool]]:
+    """The texts of a chat in our own layouts, with None for an end token, and whether each is learned."""
+    pending = ""  # text that is not learned is one piece, up to the next end token or learned text
     for message, following in zip(messages, [*messages[1:], None]):
         head, body = ("", message.content) if message.role == "text" else (HEADS[message.role], f" {message.content}")
         if layout == 2 and message.role == "assistant" and message.content.startswith(" "):
             body = message.content  # a server returns a reply with its first space, and clients send that back
         pending += head
-        if message.learned and not as_prompt:
-            add(pending, False)
-            add(body, True)
+        learned = message.learned and not as_prompt
+        if learned:
+            yield from ((pending, False), (body, True))
             pending = ""
         else:
             pending += body
@@ -100,15 +115,12 @@ def encode(
         else:
             ends = layout == 2
         if ends:
-            add(pending, False)
-            ids.append(tokenizer.eos_token)
-            marks.append(message.learned and not as_prompt)
+            yield from ((pending, False), (None, learned))
             pending = ""
-    add(pending + _opening(messages) * as_prompt, False)
-    return [*tokenizer.start, *ids], [False] * len(tokenizer.start) + marks
+    yield pending + _opening(messages) * as_prompt, False
 
 
-def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: bool) -> tuple[list[int], list[bool]]:
+def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: bool) -> Encoded:
     """A reply is learned from where the prompt for it ends, up to and with its stop token."""
 
     def text_of(count: int, is_open: bool) -> str:
@@ -216,15 +228,15 @@ def _opening(messages: Messages) -> str:
     return HEADS["assistant"] if messages and messages[-1].role in ("system", "user") else ""
 
 
-def _encode_after(last: list[int], text: str, tokenizer: Tokenizer) -> list[int]:
-    """The tokens of `text` where it follows the token in `last`, without the space that SentencePiece starts with."""
+def _encode_after(last: list[int], text: str, alone: list[int], tokenizer: Tokenizer) -> list[int]:
+    """The tokens of `text` after the token in `last`: those it has `alone`, less a space that SentencePiece adds."""
     at_start, after_end = _added_spaces(tokenizer)
     if last and at_start and not (after_end and last == [tokenizer.eos_token]):
         for anchor in ("\n", "0", ":", "\N{SNOWMAN}"):  # it takes that space, and must not merge with the text
             lead, whole = tokenizer.encode(anchor), tokenizer.encode(anchor + text)
             if lead and whole[: len(lead)] == lead:
                 return whole[len(lead) :]
-    return tokenizer.encode(text)
+    return alone
 
 
 @lru_cache(maxsize=8)

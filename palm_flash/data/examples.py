@@ -39,14 +39,23 @@ def encode(record: Record, tokenizer: Tokenizer, seq_len: int, predicted: bool, 
 
     A response that is to be `predicted` needs a token before it, so the end token stands in for an empty prompt.
     """
+    return encode_batch([record], tokenizer, seq_len, predicted, layout)[0]
+
+
+def encode_batch(
+    records: Sequence[Record], tokenizer: Tokenizer, seq_len: int, predicted: bool, layout: int = 1
+) -> list[Example]:
+    """`encode` for each record, on all cores."""
     if layout == v1.LAYOUT:
-        return Example(record, *v1.encode(record, tokenizer, seq_len, predicted))
-    start, (context, replies) = [tokenizer.eos_token] * predicted, record.conversation
-    if not replies:
-        return _cut(Example(record, chat.prompt_ids(context, tokenizer, layout) or start, [], False), seq_len)
-    judged = ([replace(m, learned=m.role in ("assistant", "text")) for m in reply] for reply in replies)
-    sides = [chat.encode([*_as_context(context), *reply], tokenizer, layout) for reply in judged]
-    return _cut(_example(record, sides, start), seq_len)
+        return [Example(record, *v1.encode(record, tokenizer, seq_len, predicted)) for record in records]
+    start, examples = [tokenizer.eos_token] * predicted, []
+    for record, sides in zip(records, _encode_groups(list(map(_sides, records)), tokenizer, layout)):
+        if sides:
+            examples.append(_example(record, sides, start))
+        else:
+            prompt = chat.prompt_ids(record.conversation[0], tokenizer, layout)
+            examples.append(Example(record, prompt or start, [], False))
+    return [_cut(example, seq_len) for example in examples]
 
 
 def encode_prompt(record: Record, tokenizer: Tokenizer, seq_len: int, layout: int = 1) -> Example:
@@ -64,32 +73,23 @@ def demonstrations(record: Record, tokenizer: Tokenizer, seq_len: int, layout: i
     The turns that fit in `seq_len` share one example. Each later turn gets its own, after as much of the chat as fits.
     So does every turn in layout 1, where only the last has an end token.
     """
-    if record.response is None:
-        return []
+    return demonstrations_batch([record], tokenizer, seq_len, layout)[0]
+
+
+def demonstrations_batch(
+    records: Sequence[Record], tokenizer: Tokenizer, seq_len: int, layout: int = 1
+) -> list[list[Example]]:
+    """`demonstrations` for each record, on all cores."""
     if layout == v1.LAYOUT:
-        return [encode(replace(record, rejected=None), tokenizer, seq_len, True, layout)]
-    messages, start = shown(record), [tokenizer.eos_token]
-    turns = [index for index, message in enumerate(messages) if message.learned]
-    if not turns:
-        return []
-    examples: list[Example] = []
+        examples = encode_batch(
+            [replace(record, rejected=None) for record in records], tokenizer, seq_len, True, layout
+        )
+        return [[example] if example.responses else [] for example in examples]
+    start = [tokenizer.eos_token]
+    groups = zip(records, _encode_groups([_learned_chats(r, seq_len, layout) for r in records], tokenizer, layout))
     if layout == 1:
-        for turn in turns:
-            context = _as_context(messages[max(turn - seq_len, 0) : turn])  # no more of them could fit
-            side = chat.encode([*context, messages[turn]], tokenizer, layout)
-            examples.append(_cut(_example(record, [side], start), seq_len))
-        return examples
-    ids, marks = chat.encode(messages[: turns[-1] + 1], tokenizer, layout)
-    if marks[0]:
-        ids, marks = start + ids, [False, *marks]
-    for begin, end in stretches(marks):
-        if end <= seq_len:
-            examples = [_example(record, [(ids[:end], marks[:end])], start)]
-        else:
-            examples.append(
-                _cut(Example(record, ids[max(begin - seq_len, 0) : begin], [ids[begin:end]], True), seq_len)
-            )
-    return examples
+        return [[_cut(_example(record, [side], start), seq_len) for side in sides] for record, sides in groups]
+    return [_turns(record, *sides[0], start, seq_len) if sides else [] for record, sides in groups]
 
 
 def shown(record: Record) -> list[chat.Message]:
@@ -110,13 +110,48 @@ def reward_layout(metadata: Mapping[str, Any]) -> int:
     return chat.layout_of(metadata) if "chat" in metadata else v1.LAYOUT
 
 
+def _encode_groups(groups: list[list[chat.Messages]], tokenizer: Tokenizer, layout: int) -> list[list[chat.Encoded]]:
+    encoded = chat.encode_batch([messages for group in groups for messages in group], tokenizer, layout)
+    return [[next(encoded) for _ in group] for group in groups]
+
+
+def _sides(record: Record) -> list[chat.Messages]:
+    """A whole chat for each response, in which only that is learned."""
+    context, replies = record.conversation
+    judged = ([replace(m, learned=m.role in ("assistant", "text")) for m in reply] for reply in replies)
+    return [[*_as_context(context), *reply] for reply in judged]
+
+
+def _learned_chats(record: Record, seq_len: int, layout: int) -> list[chat.Messages]:
+    """The chat up to its last learned turn, or in layout 1 up to each, with no more messages than could fit."""
+    messages = shown(record) if record.response is not None else []
+    turns = [index for index, message in enumerate(messages) if message.learned]
+    if layout == 1:
+        return [[*_as_context(messages[max(turn - seq_len, 0) : turn]), messages[turn]] for turn in turns]
+    return [messages[: turn + 1] for turn in turns[-1:]]
+
+
+def _turns(record: Record, ids: list[int], marks: list[bool], start: list[int], seq_len: int) -> list[Example]:
+    examples: list[Example] = []
+    if marks[0]:
+        ids, marks = start + ids, [False, *marks]
+    for begin, end in stretches(marks):
+        if end <= seq_len:
+            examples = [_example(record, [(ids[:end], marks[:end])], start)]
+        else:
+            examples.append(
+                _cut(Example(record, ids[max(begin - seq_len, 0) : begin], [ids[begin:end]], True), seq_len)
+            )
+    return examples
+
+
 def _as_context(messages: chat.Messages) -> list[chat.Message]:
     return [replace(message, learned=False) if message.learned else message for message in messages]
 
 
-def _example(record: Record, sides: list[tuple[list[int], list[bool]]], start: list[int]) -> Example:
+def _example(record: Record, sides: list[chat.Encoded], start: list[int]) -> Example:
     """The prompt is what the sides share before anything is learned."""
-    ends = [stretches(marks)[-1][1] for _, marks in sides]  # a chat template may put a newline after the last reply
+    ends = [len(marks) - marks[::-1].index(True) for _, marks in sides]  # a chat template may end on a newline
     sides = [(ids[:end], marks[:end]) for (ids, marks), end in zip(sides, ends)]
     cut = min(marks.index(True) for _, marks in sides)
     if len(sides) > 1 and sides[0][0][:cut] != sides[1][0][:cut]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from palm_flash.data import v1
-from palm_flash.data.examples import Example, demonstrations, shown
+from palm_flash.data.examples import Example, demonstrations_batch, shown
 from palm_flash.data.records import Record, RecordFile
 from palm_flash.data.records.columns import ANSWERS, field_name, flag
 from palm_flash.generation.loop import up_to_end
@@ -79,7 +79,7 @@ def sft(config: SFTConfig) -> dict[str, Any]:
 
 
 def sft_task(palm: PaLM, config: SFTConfig, records: RecordFile | None = None, valid: RecordFile | None = None) -> SFT:
-    options: dict[str, Any] = {"encoded": demonstrations, "without": ("rejected", "rating"), "valid": valid}
+    options: dict[str, Any] = {"encoded": demonstrations_batch, "without": ("rejected", "rating"), "valid": valid}
     data = load_dataset(records or config.data, palm, config, _demonstration, **options)
     return SFT(make_tunable(palm, config), data, config)
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from palm_flash.data import chat
+from palm_flash.data import chat, examples
 from palm_flash.data.chat import Message
-from palm_flash.data.records import cells
+from palm_flash.data.records import Record, cells
 from palm_flash.data.tokenizer import ByteTokenizer, SubwordTokenizer
 
 BYTES = ByteTokenizer()
@@ -41,6 +41,22 @@ def tokenizer(request, tmp_path):
 def test_no_space_appears_between_a_prompt_and_its_response(tokenizer, prompt, response):
     ids, marks = chat.encode([Message("text", prompt), Message("text", response, True)], tokenizer)
     assert tokenizer.decode(ids) == prompt + response and ids[: marks.index(True)] == tokenizer.encode(prompt)
+
+
+@pytest.mark.parametrize("layout", [0, 1, 2])
+def test_records_encode_in_a_batch_as_each_does_alone(tokenizer, layout):
+    talk = Record("", "a", "b", context=tuple(TALK[:-1]), replies=((TALK[-1],),))
+    batch = [Record("", "the fox", " jumps", "the fox"), talk, Record("", "the fox"), Record("", "", "the fox"), talk]
+    alone = [examples.encode(record, tokenizer, 24, True, layout) for record in batch]
+    assert examples.encode_batch(batch, tokenizer, 24, True, layout) == alone
+    alone = [examples.demonstrations(record, tokenizer, 24, layout) for record in batch]
+    assert examples.demonstrations_batch(batch, tokenizer, 24, layout) == alone and alone[2] == []
+
+
+def test_a_batch_of_chats_takes_one_call_of_the_tokenizer(monkeypatch):
+    calls, real = [], BYTES.encode_batch
+    monkeypatch.setattr(BYTES, "encode_batch", lambda texts: calls.append(texts) or real(texts))
+    assert len(list(chat.encode_batch([TALK, TALK[1:], TALK[:3]], BYTES))) == 3 and len(calls) == 1
 
 
 @pytest.mark.parametrize("layout", [1, 2])

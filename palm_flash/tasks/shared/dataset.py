@@ -10,7 +10,7 @@ from functools import partial
 
 from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.data import chat, records, v1
-from palm_flash.data.examples import Example, encode, encode_prompt
+from palm_flash.data.examples import Example, encode_batch, encode_prompt
 from palm_flash.data.files import Source, arguments, short_name
 from palm_flash.data.order import Mix
 from palm_flash.data.records import Record, RecordFile
@@ -19,6 +19,10 @@ from palm_flash.palm import PaLM
 from palm_flash.runs.folder import stored_progress
 from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, fingerprint, say
+from palm_flash.waiting import waiting_for
+
+Encoder = Callable[[list[Record], Tokenizer, int, int], list[list[Example]]]  # given seq_len and the chat layout
+BATCH_RECORDS = 1024  # encoded in one call, which holds about 100 bytes for each token
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ def load_prompts(path: Source, palm: PaLM, config: TuneConfig) -> Dataset:
             record.where, chat.as_text(question, as_prompt=True), context=question * record.is_chat, row=record.row
         )
 
-    def encoded(record: Record, tokenizer: Tokenizer, seq_len: int, layout: int) -> list[Example]:
-        return [encode_prompt(record, tokenizer, seq_len, layout)]
+    def encoded(batch: list[Record], tokenizer: Tokenizer, seq_len: int, layout: int) -> list[list[Example]]:
+        return [[encode_prompt(record, tokenizer, seq_len, layout)] for record in batch]
 
     check_can_stop(palm, config)
     without = ("response", "chosen", "rejected")
@@ -50,12 +54,12 @@ def load_prompts(path: Source, palm: PaLM, config: TuneConfig) -> Dataset:
 
 def load_dataset(
     path: Source | RecordFile, palm: Pretrained, config: TuneConfig, shaped: Callable[[Record], Record | None],
-    predicted: bool = True, *, encoded: Callable[..., list[Example]] | None = None, without: Collection[str] = (),
+    predicted: bool = True, *, encoded: Encoder | None = None, without: Collection[str] = (),
     replies: bool = True, valid: RecordFile | None = None,
 ) -> Dataset:  # fmt: skip
     """Read, split and encode a file. `shaped` gives a record as the task takes it, or None to leave it out, or raises.
 
-    `encoded` stands in for `encode`, and may make several examples of a record. The task ignores the fields `without`.
+    `encoded` may make several examples of a record, where the default makes one. The task ignores the fields `without`.
     Records that are in memory come as a `RecordFile`, with their held-out ones as `valid`.
     """
     if not path:
@@ -104,7 +108,7 @@ class _Loader:
     config: TuneConfig
     layout: int
     shaped: Callable[[Record], Record | None]
-    encoded: Callable[..., list[Example]]
+    encoded: Encoder
     without: Collection[str]
     replies: bool
 
@@ -143,8 +147,14 @@ class _Loader:
 
     def _examples(self, split: list[Record], name: str) -> list[list[Example]]:
         """Those of each record that gives any."""
-        length = self.config.seq_len
-        if not (kept := list(filter(None, (self.encoded(r, self.palm.tokenizer, length, self.layout) for r in split)))):
+        tokenizer, length = self.palm.tokenizer, self.config.seq_len
+        assert tokenizer is not None and length is not None
+        batches = (split[start : start + BATCH_RECORDS] for start in range(0, len(split), BATCH_RECORDS))
+        with waiting_for(f"{name} to be tokenized"):
+            kept = [
+                group for batch in batches for group in self.encoded(batch, tokenizer, length, self.layout) if group
+            ]
+        if not kept:
             raise ValueError(
                 f"in every pair of {name} the two sides are the same within {length} tokens; "
                 "check the file, or raise --seq-len"
@@ -161,7 +171,9 @@ class _Loader:
         return digest.hexdigest()
 
 
-def _sides(predicted: bool, record: Record, tokenizer: Tokenizer, seq_len: int, layout: int) -> list[Example]:
-    """The record's one example, unless it is a pair whose sides are the same."""
-    example = encode(record, tokenizer, seq_len, predicted, layout)
-    return [] if len(example.responses) == 2 and example.responses[0] == example.responses[1] else [example]
+def _sides(
+    predicted: bool, batch: list[Record], tokenizer: Tokenizer, seq_len: int, layout: int
+) -> list[list[Example]]:
+    """Each record's one example, unless it is a pair whose sides are the same."""
+    examples = encode_batch(batch, tokenizer, seq_len, predicted, layout)
+    return [[] if len(e.responses) == 2 and e.responses[0] == e.responses[1] else [e] for e in examples]
