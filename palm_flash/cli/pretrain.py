@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from palm_flash.cli.flags import latest_run, parse_run, peek
+from palm_flash.data.bpe import size_asked
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.distributed import world
 from palm_flash.runs.folder import stored_settings
@@ -25,7 +26,7 @@ def pretrain_config(args: list[str]) -> PretrainConfig:
     about = f"Train a PaLM on a corpus. --preset NAME sets the defaults below: {', '.join(RECIPES)}, or dN for depth N."
     config = parse_run(default, args, "pretrain", about)
     if given.num_tokens is not None and config.tokenizer is not None:  # a preset's vocabulary grows unasked
-        needed = load_tokenizer(config.tokenizer).vocab_size
+        needed = size_asked(config.tokenizer) or load_tokenizer(config.tokenizer).vocab_size
         if config.model.num_tokens < needed:
             raise ValueError(
                 f"--num-tokens {config.model.num_tokens} cannot hold the tokenizer's {needed:,} tokens; leave it out"

@@ -55,3 +55,36 @@ def test_a_version_of_tokenizers_that_cannot_train_is_named(monkeypatch):
     monkeypatch.setattr("tokenizers.__version__", "1.0.1")
     with pytest.raises(ImportError, match=r"version 1\.0\.1 is installed.*pip install tokenizers~=0\.21"):
         train_bpe(["some text"], 300)
+
+
+PRETRAIN = ["pretrain", "--preset", "tiny", "--data", "a.txt", "--steps", "4", "--sample-tokens", "0"]
+
+
+def tokenizer_of(run):
+    return load_tokenizer(Path(run, "model"))
+
+
+def test_pretraining_trains_the_tokenizer_that_the_command_would(trained):
+    main([*PRETRAIN, "--tokenizer", "bpe:400", "--out", "run"])
+    assert tokenizer_of("run") == load_tokenizer("bpe")
+
+
+def test_with_a_validation_file_the_tokenizer_learns_all_of_the_data_and_none_of_that_file(trained):
+    Path("b.txt").write_text("a lazy dog " * 100)
+    main([*PRETRAIN, "--tokenizer", "bpe:400", "--valid", "b.txt", "--out", "run"])
+    assert (len(tokenizer_of("run").encode(" zebra")), len(tokenizer_of("run").encode(" lazy"))) == (1, 5)
+
+
+def test_a_resumed_run_keeps_its_tokenizer_and_a_new_one_finds_it_in_the_cache(trained, monkeypatch):
+    main([*PRETRAIN, "--tokenizer", "bpe:400", "--out", "run", "--stop-after", "2"])
+    monkeypatch.setattr("palm_flash.data.bpe.train_bpe", None)
+    main([*PRETRAIN, "--tokenizer", "bpe:400", "--out", "whole"])
+    monkeypatch.setenv("PALM_FLASH_CACHE", "empty")
+    main(["pretrain", "--out", "run", "--resume"])
+    assert Path("run/model/model.safetensors").read_bytes() == Path("whole/model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("spec", ["bpe:", "bpe:256", "bpe:8k", "bpe:-1", "bpe:99999999"])
+def test_a_tokenizer_to_train_needs_a_possible_size(spec):
+    with pytest.raises(SystemExit, match="needs a vocabulary size from 257"):
+        main([*PRETRAIN, "--tokenizer", spec])

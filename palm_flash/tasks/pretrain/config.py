@@ -26,7 +26,8 @@ class PretrainConfig:
     data: str | tuple[str, ...] | None = None
     """The corpus: enwik8, files, folders, globs or hf:// paths. Unset: data/enwik8 if present, else a built-in one."""
     tokenizer: str | None = "bytes"
-    """bytes, a tokenizer.json, its folder or a Hugging Face Hub id. With --model, that model's tokenizer is used."""
+    """bytes; bpe:N, to train a tokenizer of N tokens on the training split; or a tokenizer.json, its folder or a
+    Hugging Face Hub id. With --model, that model's tokenizer is used."""
     seq_len: int = 1024
     """Sequence length: tokens in a training window."""
     short_share: float = 0.0

@@ -1,4 +1,4 @@
-"""What a run loads before its first step: the corpus, and with `--model` the model that it goes on from."""
+"""What a run loads before its first step: the tokenizer, the corpus, and any model that it goes on from."""
 
 import os
 import threading
@@ -9,9 +9,10 @@ from dataclasses import fields, replace
 import torch
 
 from palm_flash.checkpoint.pretrained import FREE
+from palm_flash.data import bpe
 from palm_flash.data.corpus import Corpus, load_corpora, load_corpus
 from palm_flash.data.corpus.documents import Reading
-from palm_flash.data.tokenizer import Tokenizer
+from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
 from palm_flash.distributed import world
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
@@ -57,6 +58,16 @@ def load_start(config: PretrainConfig) -> tuple[PaLM, Tokenizer]:
             raise ValueError(f"{source} has {name}={theirs}, not {ours}; leave out --{name.replace('_', '-')}")
     merge_default_scope(palm)
     return palm, tokenizer
+
+
+def new_tokenizer(config: PretrainConfig) -> Tokenizer:
+    """The tokenizer of a run from scratch. One that the run trained for itself is not trained again on a resume."""
+    train = config.train
+    if (size := bpe.size_asked(config.tokenizer)) is None:
+        return load_tokenizer(config.tokenizer or "bytes")
+    if train.resume and train.out is not None and has_checkpoint(train.out):
+        return load_for_text(PaLM, train.out, None, torch.device("meta"), config.model_class)[1]
+    return bpe.cached_bpe(bpe.open_texts(config.data, config.mix, config.reading, config.valid is None), size)
 
 
 def open_corpora(config: PretrainConfig, tokenizer: Tokenizer) -> tuple[PretrainConfig, list[Corpus]]:

@@ -12,14 +12,14 @@ from palm_flash.data.chat import LAYOUT
 from palm_flash.data.corpus import Corpus, Split
 from palm_flash.data.files import short_name
 from palm_flash.data.order import Mix
-from palm_flash.data.tokenizer import Tokenizer, load_tokenizer
+from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
 from palm_flash.distributed.context_parallel import ContextParallel
 from palm_flash.distributed.deferred_init import DeferredInit
 from palm_flash.palm import PaLM
 from palm_flash.tasks.pretrain.batches import MixedSampler, SequenceSampler, bits_per_byte
 from palm_flash.tasks.pretrain.config import PretrainConfig, data_size, resolved, with_model_class
-from palm_flash.tasks.pretrain.start import load_start, open_corpora
+from palm_flash.tasks.pretrain.start import load_start, new_tokenizer, open_corpora
 from palm_flash.training import precision
 from palm_flash.training.config import began_as
 from palm_flash.training.loop import Loop
@@ -126,7 +126,7 @@ def pretraining_loop(config: PretrainConfig) -> Loop:
     config = with_model_class(config, config.model_class)
     if is_old := began_as(config.train) == 1:  # that version knew no documents
         config = replace(config, reading=replace(config.reading, raw=True))
-    start, tokenizer = load_start(config) if config.start_from else (None, load_tokenizer(config.tokenizer or "bytes"))
+    start, tokenizer = load_start(config) if config.start_from else (None, new_tokenizer(config))
     rows = -(-config.train.batch_size // (max(world.size() // config.context_parallel, 1) * config.train.accumulate))
     sharded = is_sharded(config.train)
     if not config.train.dry_run:  # a plan may be for another machine
