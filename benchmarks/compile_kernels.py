@@ -38,6 +38,7 @@ from palm_flash.layers.rotary import rotary_table
 from palm_flash.runtime.memory import CHUNK_LOGITS
 from palm_flash.runtime.quantized import Int8Linear
 from palm_flash.training.muon import COEFFICIENTS
+from palm_flash.training.optimizer import BETAS, EPS
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may ask for
 DROPOUT = {"ff_dropout": 0.1, "residual_dropout": 0.1}
@@ -54,7 +55,7 @@ MODELS = {  # a shape, its dtype, and the batch sizes and cache lengths of its d
 
 
 def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
-    from palm_flash.fast.train.kernels import fp8, swiglu
+    from palm_flash.fast.train.kernels import elementwise, fp8, swiglu
 
     palm = PaLM.from_config(replace(config, depth=1))
     x = torch.empty(2, 512, config.dim, dtype=dtype, requires_grad=True)
@@ -67,6 +68,11 @@ def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
             x = block.norm(palm.norm, block.block(palm.layers[0], x, rotary, attention, step=step))
         orthogonal.orthogonalize(torch.empty(2, config.ff_width, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
         orthogonal.orthogonalize(torch.empty(2, 128, config.dim, dtype=torch.bfloat16), COEFFICIENTS)
+    weight, number = torch.empty(config.dim**2), torch.empty(())
+    for gradient, cast in (weight, None), (weight.to(dtype),) * 2:
+        elementwise.adamw_update(weight, gradient, weight, weight, *[number] * 4, cast, betas=BETAS, eps=EPS)
+        elementwise.advance_momentum(gradient, weight, gradient, number, number)
+        elementwise.apply_update(weight, gradient, number, number, cast)
     head = palm.head_weight().to(dtype)
     (loss.summed_cross_entropy(x, head, targets) + loss.token_logprobs(x, head, targets)[0].sum()).backward()
     if block.covers(config, dtype) and sm >= 89:

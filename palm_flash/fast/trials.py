@@ -91,7 +91,8 @@ def _seeded(work: Callable[[], None], gpus: list[int]) -> None:
 
 def _with_gradients(out: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     upstream = torch.arange(out.numel(), device=out.device, dtype=torch.float32).square().cos().view_as(out).to(out)
-    return [out, *(torch.autograd.grad(out, inputs, upstream) if inputs else ())]
+    total = (out * upstream).sum()  # given `upstream` as an argument, autograd would take a second to import SymPy
+    return [out, *(torch.autograd.grad(total, inputs) if inputs else ())]
 
 
 def _check(fused: Sequence[Tensor], plain: Sequence[Tensor]) -> None:

@@ -59,7 +59,7 @@ class TrainConfig:
     """Run the blocks' matrix products in fp8, through torchao."""
     compile: Literal["auto", "blocks", "off"] = "auto"
     """Where torch.compile is used. On a GPU, auto compiles the code that the Triton kernels do not cover. blocks
-    compiles the transformer blocks instead of using those kernels."""
+    compiles the transformer blocks instead of using those kernels. off also leaves the optimizer to PyTorch."""
     cuda_graphs: bool = True
     """Capture a whole update as one CUDA graph and replay it, where its shapes are fixed."""
     activation_checkpointing: bool = False

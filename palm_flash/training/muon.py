@@ -108,12 +108,18 @@ class Muon:
         self, weights: dict[Tensor, PaLMConfig], weight_decay: float, dtype: torch.dtype, compiled: bool,
         casts: dict[Tensor, Tensor] | None = None, graphed: bool = False, equalizes: bool = False,
     ) -> None:  # fmt: skip
-        """`weights` are blocks' matrices, each with its model's config. `dtype` is the iteration's."""
+        """`weights` are blocks' matrices, each with its model's config. `dtype` is the iteration's.
+
+        With `compiled`, Triton kernels stand in for `advance_momentum` and `apply_update`.
+        """
         self.momenta = {weight: torch.zeros_like(weight) for weight in weights}
         self.dtype, self.casts, self.graphed, self.equalizes = dtype, casts or {}, graphed, equalizes
         self.decay = torch.tensor(weight_decay, device=next(iter(weights)).device)
-        self.advance_momentum = torch.compile(advance_momentum, dynamic=True) if compiled else advance_momentum
-        self.apply_update = torch.compile(apply_update, dynamic=True) if compiled else apply_update
+        self.advance_momentum, self.apply_update = advance_momentum, apply_update
+        if compiled and kernels.usable(self.decay):
+            from palm_flash.fast.train.kernels import elementwise
+
+            self.advance_momentum, self.apply_update = elementwise.advance_momentum, elementwise.apply_update
         alike = defaultdict(list)
         for weight, config in weights.items():
             alike[id(config), weight.shape].append(weight)  # a user's config need not be hashable

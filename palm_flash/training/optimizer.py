@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from palm_flash.distributed import shards, world
+from palm_flash.fast import kernels
 from palm_flash.fast.graphs import Branch
 from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
@@ -21,7 +22,6 @@ from palm_flash.training.own_optimizer import OwnOptimizer
 
 BETAS, EPS = (0.9, 0.95), 1e-8
 LARGE = 2**20  # elements of a weight that gets a kernel of its own
-COMPILED_FROM = 2**27  # parameters; tuning fewer does not win back the compilation
 MOMENTUM_WARMUP = 200  # steps in which Muon's momentum rises from 0.85 to 0.95
 NO_MATRIX = re.compile(r"router|(bias|gain)\w*$")  # in a parameter's name
 
@@ -56,7 +56,7 @@ def adamw_update(
     divisor: Tensor,
     cast: Tensor | None = None,
 ) -> None:
-    """PyTorch's fused AdamW writes each divided gradient back. Compiled, this moves an eighth fewer bytes."""
+    """What our AdamW kernel computes. PyTorch's writes each divided gradient back, and so moves more bytes."""
     finite, gradient = divisor.isfinite(), gradient.float() / divisor
     new_mean, new_square = gradient.lerp(mean, BETAS[0]), gradient.square().lerp(square, BETAS[1])
     direction = new_mean / (1 - BETAS[0] ** step) / ((new_square / (1 - BETAS[1] ** step)).sqrt() + EPS)
@@ -68,9 +68,8 @@ def adamw_update(
 
 class Optimizer:
     def __init__(
-        self, model: nn.Module, config: TrainConfig, dtype: torch.dtype, compiled: bool, graphed: bool,
-        long_run: bool = True,
-    ) -> None:  # fmt: skip
+        self, model: nn.Module, config: TrainConfig, dtype: torch.dtype, compiled: bool, graphed: bool
+    ) -> None:
         self.config, self.scales_loss, self.graphed = config, dtype == torch.float16, graphed
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self.weights:
@@ -80,11 +79,12 @@ class Optimizer:
         self.matrices, embeddings = sort_weights(model)
         self.decays = dict.fromkeys(embeddings, config.embedding_decay)
         self.decays |= dict.fromkeys(self.matrices, config.weight_decay or 0.0)
-        # A compiled update takes a launch for each weight, which is free in a graph alone, and seconds to compile.
-        size = sum(weight.numel() for weight in self.weights.values())
+        self.lr, self.muon_lr, self.momentum = (torch.zeros((), device=device) for _ in range(3))
         self.adamw_update = None
-        if compiled and graphed and (long_run or size >= COMPILED_FROM):
-            self.adamw_update = torch.compile(adamw_update, dynamic=True)
+        if compiled and graphed and kernels.usable(self.lr):  # a launch for each weight is free in a graph alone
+            from palm_flash.fast.train.kernels import elementwise
+
+            self.adamw_update = partial(elementwise.adamw_update, betas=BETAS, eps=EPS)
         # Such an update also writes the 16-bit copy that the next pass reads, which spares that pass the fp32 weight.
         self.casts: dict[Tensor, Tensor] = {}
         # Where nothing is added to a matrix's gradient, it goes to that copy and stays in bf16, as autocast makes it.
@@ -105,7 +105,6 @@ class Optimizer:
             for weight in self.weights.values()
             if self.own is None and (self.muon is None or weight not in self.matrices)
         }
-        self.lr, self.muon_lr, self.momentum = (torch.zeros((), device=device) for _ in range(3))
         # The loss is a sum over tokens, whose gradients are of order 1 and need no scaling up at first.
         self.loss_scale = torch.ones((), device=device)
 
@@ -174,10 +173,10 @@ class Optimizer:
         large = {w: g for w, g in group.items() if w.numel() >= LARGE and self.adamw_update is not None}
         small = {w: g for w, g in group.items() if w not in large}
         settings = (torch.full_like(divisor, decay), divisor, finite) if large else ()
-        updates = [partial(self._adamw_compiled, weight, gradient, *settings) for weight, gradient in large.items()]
+        updates = [partial(self._adamw_kernel, weight, gradient, *settings) for weight, gradient in large.items()]
         return updates + [partial(self._adamw_fused, small, decay, divisor, finite)] * bool(small)
 
-    def _adamw_compiled(self, weight: Tensor, gradient: Tensor, decay: Tensor, divisor: Tensor, finite: Tensor) -> None:
+    def _adamw_kernel(self, weight: Tensor, gradient: Tensor, decay: Tensor, divisor: Tensor, finite: Tensor) -> None:
         assert self.adamw_update is not None
         *moments, step = self.moments[weight]
         flat, gradient, mean, square = map(shards.flat, (weight, gradient, *moments))

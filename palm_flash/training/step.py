@@ -48,7 +48,7 @@ class Stepper:
         self.uses_graphs = config.cuda_graphs and self.device.type == "cuda" and can_capture(task, config)
         with graphs.recording_stream() if self.uses_graphs else nullcontext():  # DDP keeps to the stream it began on
             self.parallel = parallelize(task, config, self.device, self.dtype)
-        self.optimizer = Optimizer(task.model, config, self.dtype, can_compile, self.uses_graphs, task.fixed_shapes)
+        self.optimizer = Optimizer(task.model, config, self.dtype, can_compile, self.uses_graphs)
         self.models = list(dict.fromkeys(model for model in (task.model, task.reference) if model is not None))
         self.graphs = graphs.Graphs(self.models, MAX_GRAPHS, self.parallel.eager_updates)
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.device))

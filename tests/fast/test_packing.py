@@ -89,7 +89,6 @@ class Responses(Task):
 @pytest.mark.parametrize(("lora", "options"), [(False, {}), (True, {}), (False, LLAMA)])
 def test_packed_and_graphed_tuning_follows_the_plain_path_with_bounded_graphs(lora, options, monkeypatch):
     monkeypatch.setattr("palm_flash.training.step.MAX_GRAPHS", 3)
-    monkeypatch.setattr("palm_flash.training.optimizer.COMPILED_FROM", 1)
     monkeypatch.setattr("palm_flash.training.optimizer.LARGE", 10_000)
     palm = small_palm(**SHAPE | options, finetune_scopes=("a",) * lora).cuda()
     if lora:

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from palm_flash.fast.train.loss import softmax_rows
 from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.rotary import rotary_table
 from palm_flash.tasks.shared.quantization import quantize
-from palm_flash.training import muon
+from palm_flash.training import muon, optimizer
 
 SHAPE = {"dim": 128, "heads": 3, "dim_head": 32, "ff_mult": 2}
 
@@ -154,3 +155,28 @@ def test_swiglu_inside_the_products_equals_swiglu_between_them(device, kernel_dt
         out = fused.block(layer, x, rotary, attend, step=StepOptions(is_graphed=True)) - x
         results.append((out, *torch.autograd.grad(out, (x, *layer.parameters()), upstream)))
     assert 0 < max(map(relative_error, *results)) < TOLERANCE[kernel_dtype]
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("size", [0, 2048, 2501])
+def test_the_optimizer_kernels_match_the_plain_steps_and_skip_an_overflow(device, kernel_dtype, narrow, size):
+    from palm_flash.fast.train.kernels import elementwise
+
+    dtype, start = kernel_dtype if narrow else torch.float32, torch.randn(4, size, device=device)
+    lr, decay, beta = (torch.tensor(value, device=device) for value in (0.1, 0.5, 0.9))
+
+    def run(adamw_update, steps):
+        weights, (mean, square, momentum) = [start[0].clone() for _ in range(2)], start.new_zeros(3, size)
+        casts, update = [w.to(dtype) if narrow else None for w in weights], start.new_empty(size, dtype=dtype)
+        for gradient, count, divisor in zip(start[1:], (1.0, 1.0, 2.0), (3.0, torch.inf, 0.5)):
+            count, divisor = (torch.tensor(value, device=device) for value in (count, divisor))
+            gradient = (gradient * divisor).to(dtype)
+            adamw_update(weights[0], gradient, mean, square, count, lr, decay, divisor, casts[0])
+            steps.advance_momentum(gradient, momentum, update, divisor, beta)
+            steps.apply_update(weights[1], update, lr * divisor.isfinite(), decay, casts[1])
+        assert not narrow or all(torch.equal(cast, weight.to(dtype)) for cast, weight in zip(casts, weights))
+        return weights[0] - start[0], mean, square, momentum, weights[1] - start[0]
+
+    ours = run(partial(elementwise.adamw_update, betas=optimizer.BETAS, eps=optimizer.EPS), elementwise)
+    errors = list(map(relative_error, ours, run(optimizer.adamw_update, muon)))
+    assert all(error < 1e-4 for error in errors[:-1]) and errors[-1] < TOLERANCE[dtype]

@@ -65,12 +65,11 @@ def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(device, optimize
     assert step.take_means()["skipped_updates"] == 1
 
 
-def test_the_compiled_adamw_is_pytorchs_and_skips_an_overflow(device, monkeypatch):
+def test_our_adamw_is_pytorchs_and_skips_an_overflow(device, monkeypatch):
     monkeypatch.setattr(optimizer, "LARGE", 1000)
     palm = small_palm().to(device)
     steps = [stepper(model, lr=0.01, weight_decay=0.5) for model in (copy.deepcopy(palm), palm)]
-    update = optimizer.adamw_update
-    steps[0].optimizer.adamw_update = torch.compile(update, dynamic=True) if device.type == "cuda" else update
+    steps[0].optimizer.adamw_update = optimizer.adamw_update
     for scale in (1.0, torch.inf, 1.0):
         batch = ragged_batch(device)
         for step in steps:

@@ -24,8 +24,11 @@ def orthogonalize(maps: Tensor, coefficients: tuple[float, float, float]) -> Non
     for first, steps in (True, 3), (False, 2):
         wide = x.mT if rows > columns else x
         # X must start with norm 1. Scaling the small matrices spares it a pass.
-        scales = 1 / torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32).clamp(min=1e-15) if first else None
-        gram = product(wide, wide, half, scales=None if scales is None else scales.square())
+        if first:
+            scales = 1 / torch.linalg.vector_norm(x, dim=(1, 2), dtype=torch.float32).clamp(min=1e-15)
+        else:
+            scales = torch.ones_like(scales)  # so that both rounds run the same compiled kernels
+        gram = product(wide, wide, half, scales=scales.square() if first else scales)
         total = factor = product(gram, gram, half, (c, b, a))
         for step in range(1, steps):
             gram = product(factor, product(factor, gram, half), half)
