@@ -14,6 +14,7 @@ from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.shared.loading import load_for_text
+from palm_flash.waiting import waiting_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,9 @@ def run_export(args: list[str]) -> None:
     flags = parse(Export, args, "export")
     palm, _ = load_for_text(PaLM, flags.model, flags.tokenizer, torch.device("cpu"), flags.model_class)
     trained = palm.metadata.get("base", {}).get("context_length") or palm.metadata.get("trained_length")
-    export(palm.saved(), flags.out, flags.seq_len or trained or trained_length(flags.model) or 2048, _runs(flags.model))
+    length = flags.seq_len or trained or trained_length(flags.model) or 2048
+    with waiting_for(f"{flags.out} to be written"):
+        export(palm.saved(), flags.out, length, _runs(flags.model))
     if unused := [scope for scope in palm.scope_ranks() if scope != palm.default_scope]:
         print(f"Left out the LoRA scopes {unused}, which the model does not use by default", file=sys.stderr)
     print(f"Exported to {flags.out}", file=sys.stderr)

@@ -15,6 +15,7 @@ from palm_flash.reward import RewardModel, merge_default_scope
 from palm_flash.runs.folder import trained_length
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
 from palm_flash.tasks.shared.quantization import dequantize, quantize
+from palm_flash.waiting import waiting_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +38,11 @@ def run_quantize(args: list[str]) -> None:
         left_out = f", and left out {others}, which the model does not use by default" if others else ""
         print(f"Merged the LoRA scope {palm.default_scope!r}{left_out}", file=sys.stderr)
         merge_default_scope(dequantize(palm))
-    quantize(palm)
     if length := trained_length(flags.model):  # an older run has it in its state alone
         model.metadata = {"trained_length": length, **model.metadata}
-    model.save_pretrained(flags.out)
+    with waiting_for("the weights to be quantized and written"):
+        quantize(palm)
+        model.save_pretrained(flags.out)
     after = model.state_dict()
     sizes = {name: sum(t.nbytes for t in side.values()) for name, side in (("bytes_before", before), ("bytes", after))}
     print(json.dumps({"out": flags.out, "int8_layers": len(int8_names(after)), **sizes}))

@@ -29,6 +29,7 @@ from palm_flash.tasks.shared.loading import load_for_text
 from palm_flash.tasks.shared.supervised import for_each
 from palm_flash.tasks.shared.tuning import default_length, say
 from palm_flash.training import precision
+from palm_flash.waiting import waiting_for
 
 # The scores (records, sides), further columns to print, and the agreement with the records' own judgements.
 Scored = tuple[torch.Tensor, dict[str, list[float]], dict[str, Any]]
@@ -97,7 +98,8 @@ def run_score(args: list[str]) -> None:
         )
     sides = ("reward",) if records[0].rejected is None else ("chosen", "rejected")
     is_ours = not is_function(flags.model) and not is_classifier(flags.model)
-    with torch.no_grad(), precision.autocast(device, precision.pick_dtype("auto", device)):
+    autocast = precision.autocast(device, precision.pick_dtype("auto", device))
+    with torch.no_grad(), autocast, waiting_for(f"{len(records):,} records to be scored"):
         scores, more, figures = (_by_reward_model if is_ours else _by_other_reward)(flags, records, device)
     for index, (record, row) in enumerate(zip(records, scores.tolist())):
         line = {side: None if math.isnan(value) else value for side, value in zip(sides, row)}

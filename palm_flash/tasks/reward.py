@@ -73,11 +73,13 @@ class RewardTraining(Supervised):
         self.opening_weight = (config.opening_weight or 0.0) * model.palm.config.causal
 
     def batch(self, examples: Sequence[Example]) -> Batch:
+        batch = super().batch(examples)
+        batch.pop("learned", None)  # no token is predicted, and each size of this would need a graph
         if self.pairs:
-            return super().batch(examples)
+            return batch
         ratings, bins = [example.record.rating or 0.0 for example in examples], self.model.bin_values
         labels = np.array([bins.index(r) for r in ratings] or [0]) if bins else np.array(ratings or [0], np.float32)
-        return super().batch(examples) | {"labels": to_device(labels, self.device)}
+        return batch | {"labels": to_device(labels, self.device)}
 
     def predict(self, batch: Batch, openings: Sequence[int] = ()) -> Tensor:
         prompt_mask, size = batch["prompt_mask"] if self.has_prompts else None, packed_size(self.model.palm, batch)

@@ -7,6 +7,7 @@ import torch
 from support import TOLERANCE, relative_error, small_palm
 
 from palm_flash import RewardModel
+from palm_flash.fast import chooser, graphs
 from palm_flash.layers.sequences import Packing
 from palm_flash.tasks.shared import batches
 from palm_flash.tasks.shared.policy import actions, packed_size, response_logprobs
@@ -67,6 +68,22 @@ def test_log_probabilities_are_taken_at_learned_tokens_alone(device):
     full = palm(batch["tokens"]).log_softmax(dim=-1).gather(2, batch["tokens"].roll(-1, 1)[..., None])[..., 0]
     assert actions(batch).nonzero().tolist() == [[0, 1], [0, 3], [1, 0]]
     assert relative_error(response_logprobs(palm, batch)[0], full * actions(batch)) < 1e-5
+
+
+def test_micro_batches_that_are_given_the_same_sizes_keep_their_losses(device, monkeypatch):
+    monkeypatch.setattr(chooser, "packing_fallback", lambda *_: None)
+    palm = small_palm(**SHAPE).to(device)
+    groups = random_rows(3, 9), random_rows(3, 300), [([1] * 40, [2, 3])] * 4, [([], [])] * 4
+    own = [batches.pad(rows, device, pieces=1) for rows in groups]
+    for rows, batch in zip(groups, own):  # as on a GPU
+        mask, learned = batch["mask"].cpu().numpy(), (batch["mask"] & ~batch["prompt_mask"]).cpu().numpy()
+        batch |= {name: torch.tensor(a, device=device) for name, a in batches._packing(rows, mask, learned, 1).items()}
+    alike = batches.same_sizes(own)
+    assert len({graphs._shapes([batch]) for batch in alike}) == 1 and alike[2]["shared"].any()
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        before, after = (torch.stack([response_logprobs(palm, b)[0].sum(dim=1) for b in each]) for each in (own, alike))
+    assert relative_error(after, before) < TOLERANCE[dtype]
 
 
 def test_rounded_sizes_are_few_and_waste_little():

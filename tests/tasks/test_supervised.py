@@ -166,3 +166,20 @@ def test_two_processes_give_the_gradient_and_figures_of_one():
         for (flat, terms, figures), (expected, count, alone) in zip(results, gradients_and_figures()):
             assert terms == count and relative_error(flat, expected) < TOLERANCE[torch.float32]
             assert all(figures[name] == pytest.approx(alone[name], rel=1e-4) for name in alone.keys() - {"baseline"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sft", "dpo", "bins"])
+def test_accumulated_updates_replay_graphs_and_follow_whole_batches(kind):
+    def losses(accumulate):
+        torch.manual_seed(0)
+        palm = small_palm(num_tokens=256, dim=128, heads=4, dim_head=32, ff_mult=2).cuda()
+        task = build(kind, palm=palm, accumulate=accumulate, batch_size=8, lr=1e-3)
+        loop, curve = Loop(task, task.train), []
+        for _ in range(15):
+            loop.train_step(0.5)
+            curve.append(loop.stepper.take_means()["loss"])
+        assert 1 <= len(loop.stepper.graphs) <= 3
+        return torch.tensor(curve)
+
+    assert relative_error(losses(4), losses(1)) < 0.02

@@ -18,6 +18,7 @@ from palm_flash.data.records.shapes import build
 from palm_flash.data.spreadsheets import TableRow
 from palm_flash.data.tables import KNOWN, MAX_CHARACTERS, TOO_LONG, at, field_name, read_rows, row_files
 from palm_flash.data.terminal import printable
+from palm_flash.waiting import waiting_for
 
 HUMAN, ASSISTANT = chat.HEADS["user"], chat.HEADS["assistant"]
 # How a list of messages begins, as JSON in a table's cell.
@@ -74,8 +75,9 @@ def read_file(path: Source, columns: Columns = (), replies: bool = True) -> Reco
 def read_sources(sources: Iterable[Source], columns: Columns = (), replies: bool = True) -> list[RecordFile]:
     """For `--mix`: each source by itself, in a shape of its own. `columns` applies to those that have the column."""
     chosen = parse_columns(columns)
-    tables = [(" ".join(map(shown, arguments(one))), _checked(rows_of(one, (*KNOWN, *chosen)))) for one in sources]
-    return _read_all(tables, chosen, replies)
+    with waiting_for("the records to be read"):
+        tables = [(" ".join(map(shown, arguments(one))), _checked(rows_of(one, (*KNOWN, *chosen)))) for one in sources]
+        return _read_all(tables, chosen, replies)
 
 
 def read_file_as_version_2(path: Source, columns: Columns = (), replies: bool = True) -> RecordFile:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from palm_flash.data.examples import Row
 from palm_flash.tasks.pretrain.batches import to_device
 from palm_flash.training.task import Batch
 
 ROUND_TO = 16  # padded lengths, so that kernels and the allocator meet few shapes
+PACK_TO = 256  # packed lengths. A GPU gains too little from finer steps to pay for their graphs
 MIN_SHARED = 0.05  # of a batch's tokens
 
 
@@ -54,13 +56,29 @@ def _packing(rows: Sequence[Row], mask: np.ndarray, learned: np.ndarray, pieces:
     size = _rounded(max(real, 512), 8)
     most = _rounded(max(int(counts[1].max()) * len(rows) // pieces, 512), 1)  # all are this long in a rollout
     room = min(max(-(-targets * 4 // size), 1) * size // 4, most)
-    sizes = {"packed": np.empty((size, 0)), "learned": np.empty((room, 0))}
+    sizes = {name: np.empty((-(-n // PACK_TO) * PACK_TO, 0)) for name, n in (("packed", size), ("learned", room))}
     return sizes | ({"shared": shared} if shares else {})
 
 
 def split_rows(batch: Batch, pieces: int) -> list[Batch]:
     """Rows go to the micro-batches in turn, which spreads a group over the updates."""
     return [{name: t[i::pieces].contiguous() if t.numel() else t for name, t in batch.items()} for i in range(pieces)]
+
+
+def same_sizes(batches: list[Batch]) -> list[Batch]:
+    """Give an update's micro-batches the largest of their rounded sizes, so that few graphs serve all updates."""
+    if len(batches) == 1 or "packed" not in batches[0]:
+        return batches
+    width = max(batch["tokens"].shape[1] for batch in batches)
+    sizes = {name: max((b[name] for b in batches), key=len) for name in batches[0].keys() & {"packed", "learned"}}
+    shares = any("shared" in batch for batch in batches)
+
+    def widened(batch: Batch) -> Batch:
+        rows, length = batch["tokens"].shape
+        wide = {name: F.pad(batch[name], (0, width - length)) for name in ("tokens", "mask", "prompt_mask")}
+        return ({"shared": batch["tokens"].new_zeros(rows)} if shares else {}) | batch | wide | sizes
+
+    return list(map(widened, batches))
 
 
 def _rounded(size: int, steps: int) -> int:

@@ -161,6 +161,7 @@ class _Loader:
             )
         return kept
 
+    @waiting_for("the model and the data to be hashed, which a resume checks")
     def _hash(self, *splits: list[Example]) -> str:
         digest = hashlib.sha256(b"" if self.config.train.dry_run else fingerprint(self.palm).encode())
         for examples in splits:

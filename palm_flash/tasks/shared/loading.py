@@ -19,8 +19,10 @@ from palm_flash.reward import RewardModel, merge_default_scope
 from palm_flash.tasks.shared import quantization
 from palm_flash.tasks.shared.quantization import Method, dequantize
 from palm_flash.training.user_code import palm_class
+from palm_flash.waiting import waiting_for
 
 
+@waiting_for("the model to be loaded")
 def load_for_text(
     kind: type[Model], source: str | Path, tokenizer: str | None, device: torch.device, model_class: str | None = None,
     *, quantize: Method | None = None, trains: bool = False,

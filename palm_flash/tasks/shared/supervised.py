@@ -15,7 +15,7 @@ from palm_flash.data.examples import Example
 from palm_flash.data.order import Buckets, Mix, MixedBuckets
 from palm_flash.distributed import world
 from palm_flash.tasks.pretrain.batches import to_device
-from palm_flash.tasks.shared.batches import pad
+from palm_flash.tasks.shared.batches import pad, same_sizes
 from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.tuning import TuneConfig, say
 from palm_flash.training.task import Batch, DataSize, Task
@@ -62,7 +62,9 @@ class Supervised(Task):
     def updates(self, step: int, progress: float) -> Iterator[list[Batch]]:
         examples = [self.data.train[index] for index in self.buckets[step]]
         self.tokens += _tokens(examples)
-        yield [self.batch(share) for share in world.share(examples, self.train.accumulate)]
+        (own,), parts = world.share(examples), self.train.accumulate
+        # They are sorted by length, so dealing them in turn gives each micro-batch about as many tokens.
+        yield same_sizes([self.batch(own[i::parts]) for i in range(parts)])
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         return collate(examples, len(self.data.train[0].responses), self.device)
