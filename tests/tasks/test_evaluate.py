@@ -218,6 +218,19 @@ def test_a_stride_scores_each_token_once_after_the_earlier_tokens_of_its_window(
     assert bits == pytest.approx(nats / math.log(2) / size, 1e-4)
 
 
+@pytest.mark.parametrize("bos", [7, 255])
+@pytest.mark.parametrize("stride", [2, 8])
+def test_a_start_token_comes_before_the_first_document_too_and_is_never_scored(palm, bos, stride):
+    palm.tokenizer = ByteTokenizer()
+    palm.tokenizer.start = [bos]
+    tokens, nats = torch.tensor([bos, *b"a cat.", 255, bos, *b"it sat", 255, bos, *b"up", 255, bos]), 0
+    for place in set(range(20)) - {7, 15, 19}:
+        start = next(start for start in range(0, 20, stride) if start + 8 > place)
+        nats -= palm(tokens[None, start : place + 1])[0, -1].log_softmax(-1)[tokens[place + 1]].item()
+    bits = bits_per_byte(palm, Split(tokens[1:].numpy(), 14), 8, 2, 255, stride=stride)
+    assert bits == pytest.approx(nats / math.log(2) / 14, 1e-4)
+
+
 def test_the_stride_flag(palm, evaluate):
     text, flags = "".join(texts(9, 0)), ("--seq-len", "8")
     expected = bits_per_byte(palm, Split(torch.tensor(list(text.encode())).numpy(), len(text)), 8, 1, 255, stride=2)

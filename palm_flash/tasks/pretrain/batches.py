@@ -84,7 +84,9 @@ def bits_per_byte(
     """The cost of every token of `split`, each scored once. The first is predicted from `first_token`.
 
     A window of `length` tokens starts every `stride`, and scores those that the window before it did not reach.
+    A model that expects a BOS token is given one before each document, the first too, and is not scored on it.
     """
+    bos = list(palm.tokenizer.start if palm.tokenizer else ())
     device, stride = palm.token_emb.weight.device, stride or length
     overlap, step = length - stride, stride * batch_size
     assert not (overlap and context), "context parallelism splits whole windows"
@@ -100,10 +102,11 @@ def bits_per_byte(
         start = base + step * (world.rank() // ranks)
         text = split.tokens[max(start - 1, 0) : start + step + overlap]
         padded = np.full(step + overlap + 1, -1, np.int64)
-        padded[0] = first_token
+        padded[0] = bos[-1] if bos else first_token
         padded[int(start == 0) :][: len(text)] = text
-        tokens = to_device(padded, device).unfold(0, length + 1, stride)
-        inputs, targets = tokens[:, :-1].clamp(min=0).contiguous(), tokens[:, 1:].contiguous()
+        is_given = np.isin(padded[1:], bos) & np.isin(padded[:-1], [first_token, *bos])  # BOS may also be the end token
+        pair = padded[:-1].clip(min=0), np.where(is_given, -1, padded[1:])
+        inputs, targets = (to_device(ids, device).unfold(0, length, stride).contiguous() for ids in pair)
         if context:
             states, targets = context.hidden_states(palm, inputs, targets)
         else:
