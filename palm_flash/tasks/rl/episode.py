@@ -61,5 +61,6 @@ def compare(policy: PaLM, reference: PaLM, batch: Batch, config: RolloutConfig, 
 def _logits_at(palm: PaLM, states: Tensor, places: Tensor) -> Iterator[Tensor]:
     """The logits at `places` (B, N), a chunk of them at a time."""
     states = states.take_along_dim(places[..., None], dim=1).flatten(0, 1)
-    for rows in chunks(states, 4 * palm.config.num_tokens):
-        yield widen(palm.outputs().logits(states[None, rows])[0])
+    copies = 1 if states.is_cpu else 4  # a CPU has room for them, and each further chunk reads the output matrix again
+    for rows in chunks(states, copies * palm.config.num_tokens):
+        yield widen(palm.outputs().logits(states[rows][None])[0])  # with the strides of [None, rows], matmul copies it
