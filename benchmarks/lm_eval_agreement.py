@@ -30,10 +30,11 @@ TASKS = {
     "choice": CHOICE | {"doc_to_text": "query", "doc_to_choice": "choices", "doc_to_target": "gold"},
     "pair": CHOICE | {"doc_to_text": "", "doc_to_choice": "{{[sentence_good, sentence_bad]}}", "doc_to_target": 0},
     "context_choice": {  # as in the harness's WinoGrande: if the text is a number, the choices are contexts
-        **CHOICE,
+        "output_type": "multiple_choice",
         "doc_to_text": "gold",
         "doc_to_choice": "context_options",
         "doc_to_target": "continuation",
+        "metric_list": [{"metric": "acc"}],
     },
     "last_word": {
         "output_type": "loglikelihood",
