@@ -20,6 +20,7 @@ from palm_flash.checkpoint import building
 from palm_flash.checkpoint.pretrained import Pretrained
 from palm_flash.fast import edits, source
 from palm_flash.fast.decode.decoder import Weights, weights_of
+from palm_flash.fast.graphed_loss import graphed_loss
 from palm_flash.fast.outputs import Outputs, outputs_of
 from palm_flash.fast.train.update import NO_STEP
 from palm_flash.generation.call import device_of
@@ -122,7 +123,7 @@ class PaLM(Pretrained):
             x = x + rows.gather(extra_embed.expand(*tokens.shape, config.dim))
         x = F.dropout(x.to(dtype), config.residual_dropout, self.training)
 
-        rotary = rotary_table(config, rows.positions, rows.span, dtype)
+        rotary = run(rotary_table, config, rows.positions, rows.span, dtype)
         for i, (block, adapter) in enumerate(zip(self.layers, self.adapters(finetune_scope, disable_lora))):
             x = run(block, x, rotary, rows.attention(i), adapter)
         return rows.scatter(run(self.norm, x))
@@ -174,6 +175,8 @@ class PaLM(Pretrained):
     def edit(self) -> str | None:
         """How this model's logits may differ from those of the PaLM that we ship, or None."""
         return edits.model_edit(self, int8=True)
+
+    graphed_loss = graphed_loss  # the loss for your own training loop, replayed as a CUDA graph
 
     # Sampling
 

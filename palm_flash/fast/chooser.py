@@ -38,7 +38,10 @@ def choose(palm: "PaLM", tokens: Tensor, cache: KVCache | None = None, packed: b
     call = partial(_block, palm, fused and compiles != "all", compiles) if fused or compiles != "none" else _call
     recomputes = palm.activation_checkpointing and torch.is_grad_enabled() and cache is None
 
-    def run(layer: nn.Module, *inputs: Any) -> Tensor:
+    def run(layer: Any, *inputs: Any) -> Tensor:
+        if not isinstance(layer, nn.Module):  # the rotary table, of which a graphed decoding step keeps all rows
+            looks_up = getattr(cache, "rotary_rows", None)
+            return (looks_up if looks_up and not source.edit("the hidden states") else layer)(*inputs)
         if layer is palm.token_emb or layer is palm.norm:
             return _outer_layer(palm, fused, compiles in ("all", "own"), layer, *inputs)
         return recomputed(call, layer, layer, *inputs) if recomputes else call(layer, *inputs)
@@ -71,7 +74,8 @@ def blocks_fallback(palm: "PaLM", device: torch.device, dtype: torch.dtype) -> s
     if cause := _switched_off(palm) or kernels.unavailable(device):
         return cause
     if not block.covers(config, dtype):
-        return "the kernels take 16 bits, widths that 128 divides, and heads of 32, 64, 128 or 256"
+        widths = f"a dim that {128 if config.parallel_block else 64} divides, a feed-forward width that 128 divides"
+        return f"the kernels take 16 bits, {widths}, and heads of 32, 64, 128 or 256"
     if all(edits.block_edit(layer, config) for layer in palm.layers):
         return edits.block_edit(palm.layers[0], config) if len(palm.layers) else "there are no blocks"
     shape, stored = tuple(getattr(config, name) for name in trials.BLOCK_SHAPE), next(palm.token_emb.parameters()).dtype

@@ -51,7 +51,7 @@ PARTS = {
 SHIPPED = {
     "the blocks": "c36f5010a0f8fc45",
     "PaLM.forward": "93f2b94ade0710e4",
-    "the hidden states": "a3bd9482bc3bbfd9",
+    "the hidden states": "5258af5515c6a66f",
     "the logits": "b34ef8d4c6924195",
     "the loss": "841be2a7daf4c2ef",
     "the log-probabilities": "b08a5476dee574a0",
