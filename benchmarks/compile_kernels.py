@@ -95,7 +95,7 @@ def decode(config: PaLMConfig, dtype: torch.dtype, batch: int, capacity: int) ->
     buffers = decoder.Decoder(palm.config, batch, capacity, palm.head_weight())
     buffers.step(decoder.weights_of(palm))
 
-    buffers.draw(buffers.x.new_empty(config.num_tokens, 1), buffers.x.new_empty(batch, 1))  # an edited model's step
+    buffers.draw(*(buffers.tokens.new_empty(rows, 1) for rows in (config.num_tokens, batch)))  # an edited model's step
     q, k = (buffers.x.new_empty(batch, heads, 1, config.dim_head) for heads in (config.heads, config.kv_heads))
     with patch.object(attend, "append_and_attend", attend.append_and_attend._init_fn):  # or its fake form would run
         for window in (None, 256):

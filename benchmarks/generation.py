@@ -5,6 +5,7 @@
 A shape is a preset, or `smollm2` or `llama-1b`, which have random weights. For those two, pick contenders with --only.
 `ours-int8` and `ours-torchao-int8` have quantized weights, and `ours-gelu` an edited block.
 `ours-window` and `ours-experts` are the two architectures in examples/, with their default options.
+`ours-chat` is the later turns of a chat, as text: each is a message of 128 tokens and a reply of 512.
 The peer has no cache and slows as a text grows, so it is timed on its first 64 tokens, which favours it.
 Without a GPU it times one small shape in fp32, from the same prompt to a length of 512.
 """
@@ -12,7 +13,7 @@ Without a GPU it times one small shape in fp32, from the same prompt to a length
 import argparse
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,9 @@ from harness import (
 )
 from torch import Tensor
 
-from palm_flash import PaLMConfig
+from palm_flash import PaLM, PaLMConfig
+from palm_flash.data.tokenizer import ByteTokenizer
+from palm_flash.generation.conversation import Conversation
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training.precision import pick_device
 from palm_flash.training.user_code import palm_class
@@ -75,6 +78,35 @@ def throughput(library: str, config: PaLMConfig, batch: int, count: int) -> Iter
     yield figures
 
 
+class Characters(ByteTokenizer):
+    """For random weights: each id is a character that encodes to it again, and none ends a reply."""
+
+    stop_tokens: list[int] = []  # noqa: RUF012
+
+    def encode(self, text: str) -> list[int]:
+        return [ord(character) % 2**17 for character in text if character != " "]
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        return (chr(2**17 + token) for token in ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(ids))
+
+
+def chatting(config: PaLMConfig, count: int) -> Iterator[dict[str, float] | None]:
+    with pick_device() as device:
+        palm = PaLM.from_config(config).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    palm.tokenizer = Characters()
+    talk = Conversation(palm, seq_len=4096, max_new_tokens=count)
+
+    def turn() -> None:
+        assert len("".join(talk.reply("a" * PROMPT))) == count
+
+    turn()
+    yield None
+    yield {"tokens_per_second": count / seconds_per_call(turn, 1)}
+
+
 def latencies(config: PaLMConfig) -> Iterator[dict[str, float] | None]:
     """At batch 1: first calls with nothing compiled, short calls, top-p, and a token after a long prompt."""
     with tempfile.TemporaryDirectory() as cache:
@@ -112,7 +144,7 @@ CONTENDERS = {  # the batch sizes, and the new tokens
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", default=["30m", "1b"])
-    parser.add_argument("--only", nargs="+", default=[*CONTENDERS, "latency"])
+    parser.add_argument("--only", nargs="+", default=[*CONTENDERS, "ours-chat", "latency"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 64], choices=[1, 64])
     parser.add_argument("--out", type=Path, default=Path("runs/generation.json"))
     args = parser.parse_args()
@@ -122,6 +154,8 @@ def main() -> None:
             for batch in sorted({*batches} & {*args.batches}) if library in args.only else ():
                 work = partial(throughput, library, SHAPES[shape], batch, count)
                 contenders[f"{shape}, batch {batch}/{library}"] = work
+        if "ours-chat" in args.only:
+            contenders[f"{shape}, batch 1/ours-chat"] = partial(chatting, SHAPES[shape], 512)
         if "latency" in args.only:
             contenders[f"{shape}/latency"] = partial(latencies, SHAPES[shape])
     if not torch.cuda.is_available():

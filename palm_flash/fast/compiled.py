@@ -11,6 +11,10 @@ from torch import Tensor
 from palm_flash.fast import kernels
 from palm_flash.runtime.modules import first_hook
 
+# For decoding one row. The first turns each matrix product into a sum, which fuses with the work around it. The
+# second launches independent small kernels as one. A block like ours is then five kernels, down from eight.
+ONE_ROW_OPTIONS: dict[str, Any] = {"coordinate_descent_tuning": True, "combo_kernels": True}
+
 _failed: set[type] = set()
 
 
@@ -23,10 +27,10 @@ def _for_decoding(layer: Any, *inputs: Any) -> Tensor:
 
 
 @functools.cache
-def _compiled(decoding: bool) -> Callable[..., Tensor]:
+def _compiled(decoding: bool, one_row: bool) -> Callable[..., Tensor]:
     """All blocks share the code. PyTorch counts compilations for each function, and stops at a few."""
     if decoding:
-        return torch.compile(_for_decoding, dynamic=False)
+        return torch.compile(_for_decoding, dynamic=False, options=ONE_ROW_OPTIONS if one_row else None)
     from palm_flash.fast.wide_cats import WideCats
 
     return torch.compile(_for_training, options={"post_grad_custom_post_pass": WideCats()})  # type: ignore[dict-item]
@@ -38,7 +42,7 @@ def can_compile(layer: Any) -> bool:
 
 
 def forward(layer: Any, *inputs: Any, decoding: bool = False) -> Tensor:
-    compiled = _compiled(decoding)
+    compiled = _compiled(decoding, decoding and len(inputs[0]) == 1)
     try:
         return compiled(layer, *inputs)
     except torch._dynamo.exc.TorchDynamoException as error:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from palm_flash.data import chat
-from palm_flash.generation.call import CannotCache
+from palm_flash.fast.chooser import sampling_fallback
+from palm_flash.generation.call import GPU_CHUNK, CannotCache
 from palm_flash.generation.sampling import Sampling
-from palm_flash.generation.text import as_strings, stream_text
+from palm_flash.generation.text import CONTEXT, as_strings, stream_text
 from palm_flash.layers.cache import KVCache
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Conversation:
         self.seq_len = seq_len or palm.metadata.get("trained_length") or DEFAULT_LENGTH
         self.options: dict[str, Any] = {
             "generator": generator,
+            "chunk": 1 if sampling_fallback(palm) else GPU_CHUNK,  # what runs past a reply's end is cut from the cache
             "eos_token": palm.tokenizer.stop_tokens,
             **vars(sampling or Sampling()),
         }
@@ -62,7 +64,7 @@ class Conversation:
     def _pieces(self, prompt: list[int]) -> Iterator[str]:
         self.ended, text = True, ""
         with closing(self._reply_tokens()) as tokens:
-            for piece in stream_text(self.tokenizer, prompt, tokens, self.stop):
+            for piece in stream_text(self.tokenizer, prompt[-CONTEXT:], tokens, self.stop):
                 shown = piece if text else piece.removeprefix(" ")  # that space belongs to the layout
                 text += piece
                 self.turns[-1] = chat.Message("assistant", text.removeprefix(" "))
@@ -93,10 +95,10 @@ class Conversation:
         try:
             new = torch.tensor(prompt[kept:])
             for piece in self.palm.stream(prompt=new, max_new_tokens=count, cache=self._cache, **self.options):
-                token = int(piece)
+                tokens = piece.tolist()
                 if self._cached is not None:
-                    self._cached.append(token)
-                yield token
+                    self._cached += tokens
+                yield from tokens
         except CannotCache:
             self._cache = self._cached = None
             yield from self._tokens(prompt, count)

@@ -34,6 +34,10 @@ class Request:
         return self.prompt.shape[1] + self.new_tokens
 
     @property
+    def history(self) -> int:
+        return 0 if self.cache is None else self.cache.used
+
+    @property
     def capacity(self) -> int:
         return self.span if self.cache is None else self.cache.capacity
 

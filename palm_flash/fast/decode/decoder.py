@@ -6,6 +6,7 @@ steps or calls lives in the buffers of a `Decoder`.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -97,11 +98,20 @@ class Buffers:
         self.penalize: Callable[..., Tensor] | None = None
         self.notes_logprobs = False
 
-    def read_prompts(self, step: Callable[..., Tensor], samples: int, span: int, batches: list[dict]) -> None:
-        """Run prompts through the model, into this cache."""
+    def read_request(self, step: Callable[..., Tensor], request: Any) -> None:
+        batch = {"prompt": request.prompt, "mask": request.mask}
+        self.read_prompts(step, request.samples, request.capacity, [batch], request.cache)
+
+    def read_prompts(
+        self, step: Callable[..., Tensor], samples: int, span: int, batches: list[dict], history: KVCache | None = None
+    ) -> None:
+        """Run prompts through the model, into this cache. They go on from a copy of `history`."""
         prompt, mask = batches[0]["prompt"], batches[0].get("mask")
         (prompts, T), rows = prompt.shape, len(prompt) * samples
         cache = KVCache(self.store[:, :, :rows:samples, :span], self.lengths.new_zeros(prompts))
+        if history is not None:
+            cache.store[:, :, :, : history.used] = history.store[:, :, :, : history.used]
+            cache = replace(history, store=cache.store)
         self.logits[:rows] = step(prompt, mask, cache).repeat_interleave(samples, dim=0)
         if samples > 1:
             groups = self.store[:, :, :rows, :T].unflatten(2, (prompts, samples))
@@ -123,13 +133,13 @@ class Buffers:
         if self.penalize is not None:
             self.seen[:rows] = request.seen(self.config.num_tokens)
 
-    def draw(self, embedding: Tensor, x: Tensor) -> None:
-        """Each row's next token, from `logits`. Its row of `embedding` goes into `x`."""
+    def draw(self, embedding: Tensor, x: Tensor, scale: float | None = None) -> None:
+        """Each row's next token, from `logits`. Its row of `embedding`, scaled as in the model, goes into `x`."""
         from palm_flash.fast.decode.kernels.sample import sample_and_embed
 
         logits = self.logits if self.penalize is None else self.penalize(self.logits, self.seen, self.settings[4])
         counters = self.tokens, self.produced, self.lengths
-        sample_and_embed(logits, self.settings, self.seed, *counters, embedding, self.config.embed_scale, x)
+        sample_and_embed(logits, self.settings, self.seed, *counters, embedding, scale or self.config.embed_scale, x)
         if self.penalize is not None:
             self.seen.scatter_(1, self.latest(), True)
         if self.notes_logprobs:
@@ -158,12 +168,12 @@ class Decoder(Buffers):
         (prompts, T), (capacity, _, _), config = request.prompt.shape, self.rotary.shape, self.config
         has_xpos = config.rotary_xpos_scale_base is not None  # its scales follow from the length of the request
         width = min(T + -T % max(32, 1 << max(T.bit_length() - 3, 0)), capacity)
-        if model is None or has_xpos or prompts * width * config.dim > GRAPHED_PROMPT_VALUES:
-            self.read_prompts(step, request.samples, request.span, [{"prompt": request.prompt, "mask": request.mask}])
+        if model is None or has_xpos or request.history or prompts * width * config.dim > GRAPHED_PROMPT_VALUES:
+            self.read_request(step, request)
         else:
             self._replay_prompts(step, request, model, width)
         if has_xpos or not self.has_rotary:
-            span, self.has_rotary = request.span if has_xpos else capacity, True
+            span, self.has_rotary = request.capacity if has_xpos else capacity, True
             self.rotary[:span] = rotary_table(config, torch.arange(span, device=self.x.device), span, self.x.dtype)
         self.begin(request)
         self.draw(weights.embedding, self.x)

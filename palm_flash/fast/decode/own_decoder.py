@@ -15,6 +15,8 @@ from palm_flash.fast import graphs
 from palm_flash.fast.decode.decoder import Buffers
 from palm_flash.layers.block import Attention
 from palm_flash.layers.cache import KVCache
+from palm_flash.layers.config import PaLMConfig
+from palm_flash.layers.rotary import rotary_table
 
 
 @dataclass
@@ -23,6 +25,7 @@ class StaticCache(KVCache):
 
     compiles: bool = False  # asks the chooser to compile the blocks
     span: int = 0
+    table: Tensor | None = None
 
     @property
     def capacity(self) -> int:
@@ -34,6 +37,12 @@ class StaticCache(KVCache):
     def with_history(self, attention: Attention, layer: int) -> Attention:
         return functools.partial(_attend, self.store[layer], self.lengths)
 
+    def rotary_rows(self, config: PaLMConfig, positions: Tensor, span: int, dtype: torch.dtype) -> Tensor:
+        """`rotary_table` for positions (B, 1), as one look-up in place of a dozen kernels."""
+        if self.table is None:
+            self.table = rotary_table(config, torch.arange(span, device=positions.device), span, dtype)
+        return self.table.index_select(0, positions[:, 0])[:, None]
+
 
 def _attend(store: Tensor, lengths: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
     from palm_flash.fast.decode.kernels.attend import append_and_attend
@@ -44,12 +53,14 @@ def _attend(store: Tensor, lengths: Tensor, q: Tensor, k: Tensor, v: Tensor, win
 class OwnDecoder(Buffers):
     def start(self, palm: nn.Module, step: Callable[..., Tensor], request: Any, compiles: bool) -> None:
         """Run the prompts, and draw the first tokens."""
-        self.read_prompts(step, request.samples, request.span, [{"prompt": request.prompt, "mask": request.mask}])
+        self.read_request(step, request)
         self.begin(request)
-        self.unused = self.x.new_zeros(self.config.num_tokens, 1), self.x.new_zeros(len(self.x), 1)
-        self.draw(*self.unused)
+        # The model embeds its own tokens. So the sampler gets a table in which each token stands for its id.
+        self.ids = torch.arange(self.config.num_tokens, device=self.x.device)[:, None]
+        self.token = self.ids.new_zeros(len(self.x), 1)
+        self.draw(self.ids, self.token, scale=1.0)
         self.palm, self.next_logits = palm, step
-        self.cache = StaticCache(self.store, self.lengths, span=request.span, compiles=compiles)
+        self.cache = StaticCache(self.store, self.lengths, span=request.capacity, compiles=compiles)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.eager_steps = 0
 
@@ -67,5 +78,5 @@ class OwnDecoder(Buffers):
                 self.graph = graphs.capture(self._step)[0]
 
     def _step(self) -> None:
-        self.logits.copy_(self.next_logits(self.latest(), None, self.cache))
-        self.draw(*self.unused)
+        self.logits.copy_(self.next_logits(self.token, None, self.cache))
+        self.draw(self.ids, self.token, scale=1.0)

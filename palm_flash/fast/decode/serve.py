@@ -22,6 +22,7 @@ from palm_flash.layers.config import PaLMConfig
 from palm_flash.layers.lora import Adapter
 from palm_flash.runtime.dtypes import compute_dtype, is_packed
 from palm_flash.runtime.modules import hooks_lifted, is_sharded
+from palm_flash.waiting import waiting_for
 
 if TYPE_CHECKING:
     from palm_flash.palm import PaLM
@@ -74,7 +75,7 @@ def decode(palm: "PaLM", adapters: Sequence[Adapter | None], step: Step, request
         lean = CpuStep(palm, adapters, request.capacity, rows)
         yield from plain(lambda t, mask, cache: lean(t, cache) if _is_step(t, mask, cache) else step(t, mask, cache))
         return
-    graphed = request.cache is None and not kept.failure and not chooser.sampling_fallback(palm)
+    graphed = _can_copy_cache(request) and not kept.failure and not chooser.sampling_fallback(palm)
     if graphed and is_unedited:
         chunks = graph_decode(palm, palm.config, weights_of(palm), adapters, step, request)
     elif graphed and not chooser.graph_fallback(palm) and _cache_is_enough(palm, step, request, static=True):
@@ -83,7 +84,8 @@ def decode(palm: "PaLM", adapters: Sequence[Adapter | None], step: Step, request
         yield from plain(step, is_unedited or _cache_is_enough(palm, step, request, static=False))
         return
     try:
-        first = next(chunks)  # every kernel has been compiled by then
+        with waiting_for("the first tokens, for which kernels are compiled and a CUDA graph is captured"):
+            first = next(chunks)
     except (ValueError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -127,13 +129,15 @@ def _own_decode(palm: "PaLM", step: Step, request: Any, kept: Decoders) -> Chunk
     device = request.prompt.device
     like = torch.empty(0, device=device, dtype=chooser.dtype_of(palm, device))
     decoder = OwnDecoder(palm.config, *_shape(request), like)
-    kept.own_steps += request.new_tokens
+    if request.cache is None:  # a chat asks for far more tokens than it takes, and should not wait for the compiler
+        kept.own_steps += request.new_tokens
     decoder.start(palm, step, request, compiles=kept.own_steps >= COMPILE_AFTER)
     yield from _chunks(decoder, decoder.advance, request)
 
 
 def _chunks(decoder: Buffers, advance: Callable[[int], None], request: Any) -> Chunks:
     rows, done = len(request.prompt) * request.samples, 1
+    cache, prompt_end = request.cache, request.history + request.prompt.shape[1]
     for start in range(0, request.new_tokens, request.chunk):
         stop = min(start + request.chunk, request.new_tokens)
         goal = max(stop, min(2, request.new_tokens))  # a step comes before the first token leaves, in case it fails
@@ -141,14 +145,26 @@ def _chunks(decoder: Buffers, advance: Callable[[int], None], request: Any) -> C
         done = max(goal, done)
         if request.logprobs is not None:
             request.logprobs.append(decoder.logprobs[:rows, start:stop].clone())
+        if cache is not None:  # as in the plain loop, it holds all but the last token that has left
+            new = slice(cache.used, prompt_end + stop - 1)
+            cache.store[:, :, :, new] = decoder.store[:, :, :rows, new]
+            cache.used, cache.lengths = new.stop, torch.full_like(cache.lengths, new.stop)
         yield decoder.tokens[:rows, start:stop].clone()
+
+
+def _can_copy_cache(request: Any) -> bool:
+    """Whether a decoder can stand in for the caller's cache. Its rows have no gaps, and it never checks for room."""
+    if (cache := request.cache) is None:
+        return True
+    fits = len(cache.lengths) == len(request.prompt) and cache.used + request.span <= cache.capacity
+    return fits and type(cache) is KVCache and cache.mask is None and request.mask is None
 
 
 def _cache_is_enough(palm: "PaLM", step: Step, request: Any, static: bool) -> bool:
     """Whether a step on a cache gives the logits of a full pass. Hooks are taken to treat each token by itself."""
     if any(map(is_sharded, palm.layers)):  # every process would have to make the same passes
         return True
-    length = min(max(request.span + (request.cache.used if request.cache else 0), 8), MAX_CHECKED)
+    length = min(max(request.span + request.history, 8), MAX_CHECKED)
     kept, fingerprint = _idle.setdefault(palm, Decoders()), graphs.fingerprint(palm)
     if fingerprint != kept.checked_model:
         kept.checked_model, kept.checked = fingerprint, {}
@@ -204,7 +220,7 @@ def _is_step(tokens: Tensor, mask: Tensor | None, cache: KVCache) -> bool:
 
 
 def _shape(request: Any) -> tuple[int, int]:
-    return _round_up(len(request.prompt) * request.samples, 64), max(_round_up(request.span, 4096), 256)
+    return _round_up(len(request.prompt) * request.samples, 64), max(_round_up(request.capacity, 4096), 256)
 
 
 def _round_up(size: int, largest_step: int) -> int:
