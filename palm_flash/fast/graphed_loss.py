@@ -7,7 +7,7 @@ One graph holds the forward and the backward pass, so the gradients are known as
 import warnings
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ def graphed_loss(
     if not (_has_graphs(tokens) and torch.is_grad_enabled() and weights):
         return palm(*batch.values(), **options)
 
-    recorded = _recorded.setdefault(palm, graphs.Graphs([weakref.proxy(palm)], MAX_SHAPES))
+    recorded = _recorded.setdefault(palm, graphs.Graphs([cast(Any, weakref.proxy(palm))], MAX_SHAPES))
     dtype = chooser.dtype_of(palm, tokens.device)
     is_recorded = recorded.find([batch], (dtype, torch.is_autocast_enabled(tokens.device.type), finetune_scope))
     cause = recorded.fallback or chooser.graph_fallback(palm)
@@ -69,7 +69,7 @@ def _loss_and_gradients(
     palm: "PaLM", weights: dict[str, Any], options: dict[str, Any], batches: graphs.Batches
 ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     # New leaves on the same memory: autograd may have tied the weights themselves to a stream that cannot be recorded.
-    leaves = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
+    leaves: dict[str, Tensor] = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
     promised, palm.fixed_shapes = palm.fixed_shapes, True
     try:
         with updating([palm], "none", {}, is_graphed=True):
