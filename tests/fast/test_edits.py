@@ -318,6 +318,12 @@ def test_trials_leave_the_random_state_and_the_weights_and_pass_in_any_mode(devi
     assert all(torch.equal(weights[name], weight) for name, weight in palm.state_dict().items())
 
 
+@pytest.mark.parametrize(("parallel", "multiple"), [(True, 128), (False, 64)])
+def test_a_width_that_the_kernels_lack_is_named(device, kernel_dtype, parallel, multiple):
+    palm = small_palm(**SHAPE | {"dim": 96}, parallel_block=parallel).to(device)
+    assert f"a dim that {multiple} divides" in fast.describe(palm, device, kernel_dtype)["blocks"]
+
+
 def test_without_flash_attn_no_fast_path_runs(device, monkeypatch):
     for name in (
         "train.block.block",
