@@ -5,7 +5,8 @@
 PAIRS is a file of hh-rlhf. Its records of under 512 tokens come in batches of 16, and padding is never counted. Ours
 runs the same 100 steps twice: while it captures their graphs, and warm. GRPO samples 64 responses of 128 tokens to 8
 of the prompts, and counts those tokens, with scoring and updates. TRL runs in bf16 with fused AdamW and no gradient
-checkpointing. A shape is a preset, or `smollm2` or `llama-1b`; all have random weights.
+checkpointing. A shape is a preset, or `smollm2` or `llama-1b`; all have random weights. SFT also runs with
+--accumulate 4, on batches of 16 and of 64: choose those with --only sft/ours 64/ours "accumulate 4".
 """
 
 import argparse
@@ -54,10 +55,10 @@ def model_and_examples(args: argparse.Namespace, shape: str, pairs: bool, **chan
     return palm, examples
 
 
-def our_loop(args: argparse.Namespace, shape: str, method: str, lora: bool, **changes: Any) -> Loop:
+def our_loop(args: argparse.Namespace, shape: str, method: str, lora: bool, train: dict, **changes: Any) -> Loop:
     palm, examples = model_and_examples(args, shape, pairs=method != "sft", **changes)
     config = {"sft": SFTConfig, "dpo": DPOConfig, "reward": RewardConfig}[method](lora=lora, seq_len=LONGEST)
-    config = replace(config, train=replace(config.train, batch_size=BATCH, lr=1e-5))
+    config = replace(config, train=replace(config.train, lr=1e-5, **{"batch_size": BATCH} | train))
     data = Dataset("pairs", examples, examples[:1], {})
     if method == "reward":
         return Loop(RewardTraining(palm, data, config), config.train)
@@ -65,13 +66,13 @@ def our_loop(args: argparse.Namespace, shape: str, method: str, lora: bool, **ch
     return Loop(task, config.train)
 
 
-def ours(args: argparse.Namespace, shape: str, method: str, lora: bool) -> Figures:
-    loop = our_loop(args, shape, method, lora, depth=2)  # a shallow model compiles the kernels in far less memory
+def ours(args: argparse.Namespace, shape: str, method: str, lora: bool, **train: int) -> Figures:
+    loop = our_loop(args, shape, method, lora, train, depth=2)  # a shallow model compiles the kernels in less memory
     for _ in range(3):
         loop.train_step(0.5)
     del loop
     yield None
-    loop, speeds = our_loop(args, shape, method, lora), []
+    loop, speeds = our_loop(args, shape, method, lora, train), []
     loop.task.model.train()
     for _ in range(2):  # the same steps twice
         loop.step, loop.task.tokens = 0, 0
@@ -170,6 +171,9 @@ def contenders(args: argparse.Namespace, shape: str) -> Iterator[tuple[str, Cont
         yield f"grpo{suffix}/ours", partial(our_grpo, args, shape, lora, **one_update)
         sampling = {"per_device_train_batch_size": ROLLOUTS, "max_completion_length": NEW, "beta": 0.05}
         yield f"grpo{suffix}/trl", partial(theirs, args, shape, "grpo", lora, **sampling)
+    yield "sft/ours, accumulate 4", partial(ours, args, shape, "sft", False, accumulate=4)
+    yield "sft batch 64/ours", partial(ours, args, shape, "sft", False, batch_size=64)
+    yield "sft batch 64/ours, accumulate 4", partial(ours, args, shape, "sft", False, batch_size=64, accumulate=4)
     yield "grpo/ours, 8 updates", partial(our_grpo, args, shape, False)
     # 6 packed rows hold about as many tokens as 16 records.
     packed = {"packing": True, "max_length": LONGEST, "per_device_train_batch_size": 6}

@@ -128,6 +128,13 @@ class Muon:
             count = max(BATCH_ELEMENTS // (same[0].numel() * world.size()), 1) * world.size()
             self.batches += [(weights[same[0]], same[start : start + count]) for start in range(0, len(same), count)]
 
+    def compile_kernels(self) -> None:
+        """Orthogonalize a scratch matrix of each shape, as a step in a CUDA graph will. Any thread may call this."""
+        for config, (weight, *_) in self.batches if self.graphed else ():
+            if weight.ndim == 2:
+                with torch.cuda.device(self.decay.device):
+                    orthogonalize_maps(self.decay.new_ones(1, *weight.shape, dtype=self.dtype), config, graphed=True)
+
     def step(self, divisor: Tensor, lr: Tensor, beta: Tensor, gradients: dict[Tensor, Tensor] | None = None) -> None:
         """`gradients` stand in for those weights' own."""
         branches = [Branch(f"muon {i}", self.graphed and world.size() == 1) for i in range(2)]

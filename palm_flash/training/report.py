@@ -1,6 +1,7 @@
 """What a run says of itself before it trains: its plan, and the code that it will train on."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def opening(task: Task, config: TrainConfig, stepper: Stepper, settings: dict[st
     device, dtype = stepper.device, stepper.dtype
     figures, ask = plan(task, config, device, dtype), torch.enable_grad()(paths)
     # All processes ask together, from inside a pass: outside one, a sharded embedding would look like an edit.
-    with waiting_for("the kernels to be compiled and tried"):
+    with waiting_for("the kernels to be compiled and tried"), ThreadPoolExecutor(1) as pool:
+        if stepper.optimizer.muon is not None:  # Triton compiles mostly without the GIL. A fault recurs in the step
+            pool.submit(stepper.optimizer.muon.compile_kernels)
         with torch.no_grad():
             path = stepper.parallel.infer(lambda: ask(task.model, device, dtype))
         attention = attention_backend(task.model, dtype, settings.get("seq_len") or 0)

@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,6 +167,14 @@ def test_fp8_trains_at_an_odd_size_with_checkpointing_and_saves_plain_keys(confi
     fp8, bf16 = (pretraining_loop(config(None, fp8=on, activation_checkpointing=on, **options)) for on in (True, False))
     assert 0 < relative_error(losses(fp8), losses(bf16)) < 0.02
     assert fp8.task.saved().tensors.keys() == bf16.task.saved().tensors.keys()
+
+
+@pytest.mark.gpu
+def test_compiling_muons_kernels_in_a_thread_changes_no_step(config):
+    early, late = (pretraining_loop(config(None, **GPU | {"dim_head": 64, "dropout": 0.0})) for _ in range(2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(early.stepper.optimizer.muon.compile_kernels).result()
+    assert relative_error(losses(early), losses(late)) < 2e-3
 
 
 @pytest.mark.gpu
