@@ -12,6 +12,8 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from palm_flash.waiting import waiting_for
+
 _TORCH = Version(torch.__version__).release
 
 
@@ -25,7 +27,7 @@ def unavailable(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     try:  # Triton builds its launcher with the machine's C compiler and Python's headers, and either may be missing
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), waiting_for("Triton to start and build a first kernel"):
             importlib.import_module("palm_flash.fast.kernels.probe").probe(device)
     except Exception as error:
         cause = f"Triton could not build a kernel ({failure_in_words(error)}); it needs a C compiler and Python.h"
