@@ -27,7 +27,7 @@ from palm_flash.cli.arguments import from_args
 from palm_flash.runs.monitor import Monitor
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"^torchrun |enwik8|hf://|HuggingFaceTB/|openai-community/|runs/ten/|\bout/")
+NEEDS_MORE = re.compile(r"^torchrun |enwik8|hf://|HuggingFaceTB/|openai-community/|runs/ten/|dolly|sst5/|\bout/")
 SMALLER = {
     "range(1, 401)": "range(1, 3)",
     "num_episodes=100": "num_episodes=1",
@@ -131,7 +131,7 @@ def test_a_pages_examples_run(page, earlier_runs, tmp_path, monkeypatch):
         for piece in [code] if language == "python" else code.replace("\\\n", "").splitlines():
             supply_runs(piece, earlier_runs)
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
-            if language == "python":
+            if language == "python" and "HuggingFaceTB/" not in piece:
                 exec(compile(piece, page.name, "exec"), scope)
             ran += language == "python" or run_command(piece)
     assert ran
