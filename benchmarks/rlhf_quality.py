@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,12 +24,12 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from film_reviews import NEW_TOKENS, Sampler, read_lines, run, tuning_command
 
 
-def ours(algorithm: str, flags: str, sampler: Sampler, folder: Path, steps: int) -> float:
+def ours(algorithm: str, flags: str, name: str, sampler: Sampler, folder: Path, steps: int) -> dict:
     (summary,) = run(f"{tuning_command(algorithm, sampler.out)} --steps {steps} {flags} --out {folder}")
-    return summary["train_seconds"]
+    return sampler.policy(name, algorithm, folder) | {"seconds": summary["train_seconds"]}
 
 
-def theirs(lr: float, beta: float, sampler: Sampler, folder: Path, steps: int) -> float:
+def theirs(lr: float, beta: float, name: str, sampler: Sampler, folder: Path, steps: int) -> dict:
     import datasets
     import trl
 
@@ -44,18 +45,32 @@ def theirs(lr: float, beta: float, sampler: Sampler, folder: Path, steps: int) -
     prompts = datasets.Dataset.from_list(read_lines(sampler.out / "prompts.jsonl"))
     trainer = trl.GRPOTrainer(str(folder), reward, config, prompts)
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.model.save_pretrained(folder)
-    return seconds
+    model = trainer.model.eval()
+    lines = their_samples(model, trainer.processing_class, sampler)
+    scores = reward([line["prompt"] for line in lines], [line["completion"] for line in lines])
+    lines = [line | {"reward": score} for line, score in zip(lines, scores)]
+    return sampler.measured(name, "TRL's GRPO", lambda tokens: model(tokens).logits, lines) | {"seconds": seconds}
 
 
-def contenders() -> dict[str, tuple[str, Callable[..., float]]]:
-    """By name, the method as the chart calls it and the run."""
-    runs: dict[str, tuple[str, Callable[..., float]]] = {}
+def their_samples(model: Any, tokenizer: Any, sampler: Sampler) -> list[dict]:
+    """Sampled by transformers, since a model with QK norm that was tuned there is no longer a PaLM."""
+    prompts, end = [row["prompt"] for row in sampler.prompts], tokenizer.eos_token_id
+    batch = tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
+    inputs = {name: batch[name].to(model.device) for name in ("input_ids", "attention_mask")}
+    torch.manual_seed(0)
+    written = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=NEW_TOKENS, use_cache=True)
+    rows = [row[: row.index(end) + 1] if end in row else row for row in written[:, batch.input_ids.shape[1] :].tolist()]
+    texts = sampler.start.tokenizer.decode_batch(rows)
+    return [{"prompt": prompt, "completion": text, "tokens": row} for prompt, text, row in zip(prompts, texts, rows)]
+
+
+def contenders() -> dict[str, Callable[..., dict]]:
+    runs: dict[str, Callable[..., dict]] = {}
     for algorithm in "ppo", "grpo":
         for flags in "--seed 1", "--seed 2", "--kl-limit 0.04":
-            runs[f"{algorithm} {flags}"] = algorithm, partial(ours, algorithm, flags)
+            runs[f"{algorithm} {flags}"] = partial(ours, algorithm, flags)
     for lr, beta in (3e-5, 0.15), (2e-5, 0.1), (1e-5, 0.05):
-        runs[f"trl lr {lr:g} beta {beta:g}"] = "TRL's GRPO", partial(theirs, lr, beta)
+        runs[f"trl lr {lr:g} beta {beta:g}"] = partial(theirs, lr, beta)
     return runs
 
 
@@ -66,12 +81,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200, help="episodes of 64 rollouts")
     args = parser.parse_args()
     sampler = Sampler(args.out)
-    for name, (method, tune) in contenders().items():
+    for name, tune in contenders().items():
         if name.startswith(tuple(args.only)):
             with tempfile.TemporaryDirectory() as scratch:
-                seconds = tune(sampler, folder := Path(scratch, "tuned"), args.steps)
-                result = sampler.policy(name, method, folder)
-            print(json.dumps({"name": name, "reward": result["reward"], "kl": result["kl"], "seconds": seconds}))
+                result = tune(name, sampler, Path(scratch, "tuned"), args.steps)
+            print(json.dumps({key: result[key] for key in ("name", "reward", "kl", "seconds")}))
 
 
 if __name__ == "__main__":

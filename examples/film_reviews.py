@@ -19,10 +19,12 @@ import shlex
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from ten_minutes_report import read_lines, table
+from torch import Tensor
 
 from palm_flash import PaLM, RewardModel
 from palm_flash.cli import main as palm_flash
@@ -87,7 +89,10 @@ class Sampler:
 
     def policy(self, name: str, method: str, folder: Path) -> dict:
         policy = PaLM.from_pretrained(folder).to(self.device)
-        lines = self.sample(policy, logprobs=True)
+        return self.measured(name, method, policy, self.sample(policy, logprobs=True))
+
+    def measured(self, name: str, method: str, policy: Callable[[Tensor], Tensor], lines: list[dict]) -> dict:
+        """`policy` turns tokens into logits, and `lines` are its samples."""
         kl = sum(self.divergence(policy, lines[first : first + 32]) for first in range(0, len(lines), 32))
         return self.save(name, method, kl / len(lines), lines)
 
@@ -102,9 +107,9 @@ class Sampler:
             return list(complete(palm, self.prompts, **options))
 
     @torch.no_grad()
-    def divergence(self, policy: PaLM, lines: list[dict]) -> float:
+    def divergence(self, policy: Callable[[Tensor], Tensor], lines: list[dict]) -> float:
         """KL(policy, start), summed over every token of these responses."""
-        prompts = [policy.tokenizer.encode(line["prompt"]) for line in lines]
+        prompts = [self.start.tokenizer.encode(line["prompt"]) for line in lines]
         rows = [torch.tensor(prompt + line["tokens"][:-1]) for prompt, line in zip(prompts, lines)]
         tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
         kl = kl_divergence(policy(tokens), self.start(tokens)).cpu()
