@@ -16,11 +16,12 @@ from palm_flash.tasks.pretrain.start import continuing
 
 
 def pretrain_config(args: list[str]) -> PretrainConfig:
-    given = peek(args, "preset", "device", "model", "num-tokens", "model-class", "out")
+    given = peek(args, "preset", "device", "data", "model", "num-tokens", "model-class", "out")
     model_class = given.model_class
     if given.resume and model_class is None and (out := given.out or latest_run("pretrain")):
         model_class = stored_settings(Path(out)).get("model_class")
-    default = with_model_class(recipe(given.preset, given.device or "auto"), model_class)
+    data = None if given.model or peek(args, "config").config else given.data  # those bring settings of their own
+    default = with_model_class(recipe(given.preset, given.device or "auto", data), model_class)
     if given.model:
         default = continuing(default, given.model)
     about = f"Train a PaLM on a corpus. --preset NAME sets the defaults below: {', '.join(RECIPES)}, or dN for depth N."

@@ -15,6 +15,7 @@ from support import ROOT, relative_error
 from palm_flash import PaLM
 from palm_flash.checkpoint.export import to_cohere
 from palm_flash.cli import main
+from palm_flash.cli.pretrain import pretrain_config
 from palm_flash.data import corpus
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.distributed import world
@@ -198,3 +199,19 @@ def test_an_earlier_run_on_a_tables_bytes_goes_on_reading_them(tmp_path, monkeyp
     main(["pretrain", "--out", "old", "--resume"])
     whole, *_, old = map(json.loads, capsys.readouterr().out.splitlines())
     assert old["test_bpb"] == whole["test_bpb"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "preset"),
+    [
+        ("--data enwik8", "enwik8-1min"),
+        ("--data b.txt", "30m"),
+        ("--data enwik8 --preset 55m", "55m"),
+        ("--config old.toml", "30m"),
+    ],
+)
+def test_on_a_gpu_enwik8_has_a_default_of_its_own(flags, preset, monkeypatch):
+    monkeypatch.setattr("palm_flash.tasks.pretrain.recipes.pick_device", lambda name: torch.device("cuda"))
+    Path("old.toml").write_text('data = "enwik8"')
+    config = pretrain_config([*flags.split(), "--dry-run"])
+    assert (config.model, config.seq_len) == (recipe(preset).model, recipe(preset).seq_len)

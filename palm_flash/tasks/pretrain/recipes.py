@@ -11,6 +11,10 @@ from palm_flash.training.config import TrainConfig
 from palm_flash.training.precision import pick_device
 
 TOKENS_PER_WEIGHT = 20  # of the blocks, as in Hoffmann et al. 2022
+# For its time, a model learns more with more blocks that are thinner, and with few large heads.
+THIN = {"heads": 4, "dim_head": 128, "ff_mult": 2, "qk_rmsnorm": True, "muon_equalize": True}
+# An article repeats its own words, so a long window pays, and slow rotations let attention match them from afar.
+ENWIK8 = THIN | {"data": "enwik8", "rotary_base": 1e6, "short_share": 0.6, "short_len": 1024, "lr": 0.002}
 
 
 def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
@@ -48,21 +52,10 @@ RECIPES = {
     ),
     "minute": _recipe("30m", 1024, qk_rmsnorm=True, attn_dropout=0.125, seconds=59.5, dropout=0.13, weight_decay=0.4),
     # Tuned for about 100 megabytes of prose on an H100, with a --tokenizer of 16,384 tokens.
-    "books": _recipe(
-        "30m",
-        2048,
-        depth=10,
-        heads=4,
-        dim_head=128,
-        ff_mult=2,
-        qk_rmsnorm=True,
-        seconds=60.0,
-        muon_equalize=True,
-        lr=0.003,
-        weight_decay=0.25,
-        embedding_decay=0.3,
-    ),
-    # For the whole of enwik8 on an H100, by extrapolation: they have not been run on it.
+    "books": _recipe("30m", 2048, **THIN, depth=10, seconds=60.0, lr=0.003, weight_decay=0.25, embedding_decay=0.3),
+    # For the whole of enwik8 on an H100. The first two read bytes.
+    "enwik8-1min": _recipe("30m", 4096, **ENWIK8, depth=12, seconds=60.0, muon_lr=0.016, embedding_decay=0.1),
+    # By extrapolation: these have not been run.
     "enwik8-10min": _recipe(
         "30m", 1024, data="enwik8", seconds=600.0, batch_size=32, muon_lr=0.015, dropout=0.05, weight_decay=0.05
     ),
@@ -94,9 +87,9 @@ def by_depth(depth: int) -> PretrainConfig:
     )
 
 
-def recipe(name: str | None = None, device: str = "auto") -> PretrainConfig:
-    """The named recipe, or the one that suits the device."""
-    name = name or ("30m" if pick_device(device).type == "cuda" else "cpu")
+def recipe(name: str | None = None, device: str = "auto", data: str | None = None) -> PretrainConfig:
+    """The named recipe, or the one that suits the device and the data."""
+    name = name or ("cpu" if pick_device(device).type != "cuda" else "enwik8-1min" if data == "enwik8" else "30m")
     if dial := re.fullmatch(r"d(\d{1,9})", name):
         return by_depth(int(dial[1]))
     if name not in RECIPES:
