@@ -3,7 +3,7 @@
     python benchmarks/rlhf_quality.py runs/reviews [--only trl] && python examples/film_reviews_judge.py runs/reviews
 
 Each run starts from that example's model, is rewarded by its reward model, and adds a file to its samples/. TRL tunes
-our export of the model on as many rollouts as our defaults take. Its three settings lie around those that gained the
+our export of the model on as many rollouts as our defaults take. Its two settings lie around those that gained the
 most reward for their KL, among learning rates from 1e-5 to 1e-4 and KL weights from 0.05 to 0.15.
 """
 
@@ -69,7 +69,7 @@ def contenders() -> dict[str, Callable[..., dict]]:
     for algorithm in "ppo", "grpo":
         for flags in "--seed 1", "--seed 2", "--kl-limit 0.04":
             runs[f"{algorithm} {flags}"] = partial(ours, algorithm, flags)
-    for lr, beta in (3e-5, 0.15), (2e-5, 0.1), (1e-5, 0.05):
+    for lr, beta in (3e-5, 0.15), (2e-5, 0.1):
         runs[f"trl lr {lr:g} beta {beta:g}"] = partial(theirs, lr, beta)
     return runs
 
