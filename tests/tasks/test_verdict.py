@@ -13,7 +13,7 @@ from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer
 from palm_flash.runs.monitor import Monitor
 from palm_flash.tasks import evidence
-from palm_flash.tasks.rl.limit import DEFAULT_LIMIT
+from palm_flash.tasks.rl.limit import DEFAULT_LIMIT, next_rate_scale
 
 both = pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 PROMPTS, HELD_OUT = [f"{n}:" for n in range(40)], [f"{n}:" for n in range(40, 104)]
@@ -232,6 +232,17 @@ def test_the_kl_that_is_held_to_the_limit_is_the_exact_one():
         p, q = (model(torch.tensor([[1, 2, 3, 4]]))[0] / 0.7 for model in (task.policy, task.reference))
     each = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=logits) for logits in (p, q)))
     torch.testing.assert_close(kl, torch.stack((each[2:].sum(), each[0])))
+
+
+def test_public_weights_take_larger_steps_which_rounding_in_bf16_does_not_shrink():
+    scales = []
+    for metadata in ({}, {"base": {}}):
+        (palm := policy()).metadata = metadata
+        trainer = build(palm=palm, actor_lr=1.0, kl_limit=0.05)
+        trainer.train(6)
+        scales.append(trainer.task.rate_scale)
+    assert scales[1] > 2 * scales[0]
+    assert next_rate_scale(0.1, change=0.002, kl=DEFAULT_LIMIT, limit=DEFAULT_LIMIT, is_public=True) > 0.1
 
 
 def test_episodes_with_nothing_to_learn_do_not_raise_the_rate():

@@ -12,6 +12,9 @@ from palm_flash.training.config import TrainConfig
 
 DEFAULT_LIMIT = 0.14  # nats a token, against a learned reward
 EPISODE_SHARE = 0.02  # of the room under the limit, by which one episode may change the policy
+# The change is measured on responses that were just trained on. SmolLM2-135M moves several times as far on those as on
+# others, and in bf16 its rounding alone reads as 0.002 nats a token, which the usual share would take for too fast.
+PUBLIC_SHARE = 0.16
 LEAST_ROOM = 0.3  # of the limit: a policy that has reached it still trades one change for a better one
 FIRST_RATE = 1e-6  # safe for any model; a few episodes raise it to what this one can take
 MAX_FACTOR, FIRST_FACTOR = 3.0, 30.0  # by which the rate changes after one episode; and until the policy has moved
@@ -29,12 +32,12 @@ def first_rate_scale(config: TrainConfig) -> float:
     return FIRST_RATE / max(peak, FIRST_RATE)
 
 
-def next_rate_scale(scale: float, change: float, kl: float, limit: float) -> float:
+def next_rate_scale(scale: float, change: float, kl: float, limit: float, is_public: bool) -> float:
     """The share for the next episode, after one that began at `kl` and moved the policy by `change` nats a token.
 
     The KL of a small step grows with the square of its size.
     """
-    allowed = EPISODE_SHARE * max(limit - kl, LEAST_ROOM * limit)
+    allowed = (PUBLIC_SHARE if is_public else EPISODE_SHARE) * max(limit - kl, LEAST_ROOM * limit)
     factor = (allowed / change) ** 0.5 if change else MAX_FACTOR
     most = FIRST_FACTOR if kl < allowed / 10 else MAX_FACTOR
     return min(scale * min(max(factor, 1 / MAX_FACTOR), most), 1.0)

@@ -223,8 +223,8 @@ class Rollouts(Task):
         self.history[-1]["episode_kl"] = change = change / max(tokens, 1)
         # An episode with nothing to learn moves little at any rate. Nor are warm-up and decay to be made up for.
         if signal and scheduled:
-            kl = self.history[-1]["kl"]
-            self.rate_scale = limit.next_rate_scale(self.rate_scale, change / scheduled**2, kl, kl_limit)
+            kl, is_public = self.history[-1]["kl"], "base" in self.policy.metadata
+            self.rate_scale = limit.next_rate_scale(self.rate_scale, change / scheduled**2, kl, kl_limit, is_public)
 
     def _means(self, sums: list[float]) -> dict[str, float]:
         means = self.scorer.means(sums)
