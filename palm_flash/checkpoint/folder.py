@@ -170,7 +170,7 @@ def check_replaceable(folder: Path, tokenizer: Tokenizer | None) -> None:
         except (ValueError, FileNotFoundError) as error:
             raise FileExistsError(f"{folder} holds a foreign, newer or damaged model {advice}") from error
     elif isinstance(tokenizer, SubwordTokenizer) and _holds(folder, "tokenizer.json"):  # noqa: SIM102
-        if load_tokenizer(folder) != tokenizer:
+        if not tokenizer.same_file(SubwordTokenizer(folder / "tokenizer.json", tokenizer.config)):
             raise FileExistsError(f"{folder} holds another tokenizer.json {advice}")
 
 

@@ -17,11 +17,10 @@ from palm_flash.data.corpus.text import Text, open_text
 from palm_flash.data.files import Source, arguments
 from palm_flash.data.order import Mix
 from palm_flash.data.terminal import progress, warn
-from palm_flash.data.tokenizer import END_TOKENS, FILE_NAME, SubwordTokenizer
+from palm_flash.data.tokenizer import CONFIG_NAME, END_TOKENS, FILE_NAME, SubwordTokenizer
 from palm_flash.extras import require
 from palm_flash.waiting import waiting_for
 
-CONFIG_NAME = "tokenizer_config.json"
 MIN_VOCABULARY, MAX_VOCABULARY = 257, 2**24  # the least is the bytes and the end token
 MAX_BYTES = 10**9  # of text to train on, which limits the memory that counting words takes
 Shares = list[tuple[Text, float]]  # each source of a corpus, with its share of the text to train on

@@ -6,14 +6,15 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from palm_flash.extras import require
 
-FILE_NAME = "tokenizer.json"
-# A tokenizer.json does not say which token ends a text, so the first of these that it holds is taken.
+FILE_NAME, CONFIG_NAME = "tokenizer.json", "tokenizer_config.json"
+# A tokenizer.json does not say which token ends a text. Unless a config does, the first of these in it is taken.
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<EOS>", "[EOS]", "[SEP]")
 JOINT = "\ufdd0\ufdd1\ufdd2"  # noncharacters. Inside a special token's spelling, they keep it from being found
 
@@ -61,6 +62,10 @@ class Tokenizer(ABC):
         start = len(self.decode(before).encode())
         return [len(text.encode()) - start for text in texts]
 
+    def same_file(self, other: "Tokenizer | None") -> bool:
+        """Whether the two are equal apart from their configs."""
+        return self == other
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self.fingerprint == other.fingerprint
 
@@ -96,26 +101,34 @@ class ByteTokenizer(Tokenizer):
 class SubwordTokenizer(Tokenizer):
     """A `tokenizer.json` file."""
 
-    def __init__(self, path: Path, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, path: Path, config: Mapping[str, Any] | None = None, end: str | None = None) -> None:
+        """`end` is the end token of a tokenizer that has no `config`."""
         tokenizers = require("tokenizers", f"Reading {path}")
         try:
             self._json = _prepared(path.read_bytes())
             self.backend = tokenizers.Tokenizer.from_str(self._json)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"{path} is not a readable tokenizer.json ({error}); give a complete copy") from error
-        self.config, vocabulary = config or {}, self.backend.get_vocab()
-        end = next(
-            (name for name in (self.config.get("eos_token", END_TOKENS[0]), *END_TOKENS) if name in vocabulary), None
-        )
+        vocabulary = self.backend.get_vocab()
+        usual = next((name for name in END_TOKENS if name in vocabulary), None)
+        if end not in (None, usual):  # the usual one needs no config, which would change the fingerprint
+            if end not in vocabulary:
+                raise ValueError(f"{path} lacks {end!r}, which the config beside it names as eos_token; correct that")
+            config = dict.fromkeys(("bos_token", "eos_token", "pad_token"), end) | {"add_bos_token": False}
+        self.config = config or {}
+        end = self.config["eos_token"] if self.config.get("eos_token") in vocabulary else usual
         if end is None:
-            raise ValueError(f"{path} has no end token; add one of {' '.join(END_TOKENS)} to its added_tokens")
+            raise ValueError(
+                f"{path} has no end token; name one as eos_token in a {CONFIG_NAME} beside it, "
+                f"or add one of {' '.join(END_TOKENS)} to its added_tokens"
+            )
         self.backend.add_special_tokens([end])
         self.backend.encode_special_tokens = True  # that is, encode them as the ordinary text they are
         self.vocab_size = max(vocabulary.values()) + 1
         self.eos_token = vocabulary[end]
         content = self._json + (json.dumps(config, sort_keys=True) if config else "")
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        if config:
+        if config and config.get("add_bos_token", True):
             probe = self.backend.encode("a")
             self.start = probe.ids[: probe.special_tokens_mask.index(0)]
         added = self.backend.get_added_tokens_decoder()
@@ -186,6 +199,9 @@ class SubwordTokenizer(Tokenizer):
         (folder / FILE_NAME).write_text(self._json, encoding="utf-8")
         return FILE_NAME
 
+    def same_file(self, other: Tokenizer | None) -> bool:
+        return isinstance(other, SubwordTokenizer) and self._json == other._json
+
     def _continuation(self, context: list[int], ids: list[int]) -> str:
         return self.decode(context + ids)[len(self.decode(context)) :]
 
@@ -227,9 +243,24 @@ def load_tokenizer(spec: str | Path = "bytes") -> Tokenizer:
         path /= FILE_NAME
     elif not path.exists() and isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):
         path = hub_file(spec, FILE_NAME)
+        with suppress(FileNotFoundError):
+            hub_file(spec, CONFIG_NAME)  # the cache puts it in the same folder
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist; give 'bytes', a {FILE_NAME}, its folder or a Hub name")
-    return SubwordTokenizer(path)
+    return SubwordTokenizer(path, end=_named_end(path.parent) if path.name == FILE_NAME else None)
+
+
+def _named_end(folder: Path) -> str | None:
+    """The eos_token in a tokenizer_config.json, or else in the config.json of one of our models."""
+    path = next((folder / name for name in (CONFIG_NAME, "config.json") if (folder / name).is_file()), None)
+    if path is None:
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+        end = (config if path.name == CONFIG_NAME else config.get("tokenizer_config", {})).get("eos_token")
+        return end and str(end["content"] if isinstance(end, dict) else end)
+    except (ValueError, AttributeError, KeyError) as error:
+        raise ValueError(f"{path} is not a readable config ({error}); give a complete copy") from error
 
 
 def hub_file(repository: str, name: str, commit: str | None = None) -> Path:

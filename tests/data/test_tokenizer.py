@@ -1,9 +1,15 @@
+import json
 import random
 from pathlib import Path
 
 import pytest
+import torch
+from support import small_palm
 
+from palm_flash import PaLM
+from palm_flash.cli import main
 from palm_flash.data.tokenizer import ByteTokenizer, load_tokenizer
+from palm_flash.tasks.shared.loading import load_for_text
 
 
 @pytest.fixture(params=["bytes", "gpt2", "llama", "t5"])
@@ -69,12 +75,57 @@ def test_a_bad_tokenizer_file_is_named(tokenizer_file):
             load_tokenizer("cut.json")
 
 
+@pytest.fixture
+def named(tokenizer_file):
+    """Writes the eos_token of a tokenizer in the folder `own`, which also has the usual end token."""
+    Path("own").mkdir()
+    tokenizer_file(extra=1).rename("own/tokenizer.json")
+    return lambda end: Path("own/tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
+
+
+def test_the_end_token_is_the_one_that_the_config_names(named):
+    plain = load_tokenizer("own")
+    for usual in (None, "<|endoftext|>"):
+        named(usual)
+        assert load_tokenizer("own") == plain
+    for end in ("word0", {"content": "word0"}):
+        named(end)
+        for tokenizer in map(load_tokenizer, ("own", "own/tokenizer.json")):
+            assert (tokenizer.special_tokens[tokenizer.eos_token], tokenizer.start) == ("word0", ())
+            assert tokenizer != plain
+    named("<absent>")
+    with pytest.raises(ValueError, match="lacks '<absent>'"):
+        load_tokenizer("own")
+    Path("own/tokenizer_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not a readable"):
+        load_tokenizer("own")
+
+
+def test_a_run_keeps_its_end_token_when_the_config_names_another(named):
+    plain = load_tokenizer("own")
+    Path("a.jsonl").write_text("".join(json.dumps({"text": f"the dog {n} " * 4}) + "\n" for n in range(60)))
+    Path("b.jsonl").write_text("".join(json.dumps({"prompt": f"{n}", "response": "a"}) + "\n" for n in range(20)))
+    small_palm(num_tokens=plain.vocab_size).save_pretrained("bare")
+    shared = ["--tokenizer", "own", "--steps", "2", "--batch-size", "2", "--seq-len", "8"]
+    pretrain = ["pretrain", "--preset", "tiny", "--data", "a.jsonl", *shared]
+    main([*pretrain, "--out", "pretrained", "--stop-after", "1"])
+    main(["sft", "--model", "bare", "--data", "b.jsonl", *shared, "--out", "tuned", "--stop-after", "1"])
+    named("word0")
+    for command, run in (("pretrain", "pretrained"), ("sft", "tuned")):
+        main([command, "--out", run, "--resume"])
+        assert load_for_text(PaLM, run, "own", torch.device("cpu"))[1] == plain
+    main([*pretrain, "--out", "new"])
+    assert PaLM.from_pretrained("new").tokenizer == load_tokenizer("new/model") == load_tokenizer("own") != plain
+
+
 def test_only_a_name_goes_to_the_hub(tokenizer_file, monkeypatch):
     path = tokenizer_file()
 
     def download(name, file, revision):
-        if (name, file) != ("org/model", "tokenizer.json"):
+        if name != "org/model":
             raise RuntimeError("404\nwith details")
+        if file != "tokenizer.json":
+            raise FileNotFoundError(file)
         return str(path)
 
     monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", download)

@@ -21,7 +21,7 @@ from palm_flash.runs.folder import stored_progress, trained_length
 from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.pretrain.config import PretrainConfig
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
-from palm_flash.tasks.shared.tuning import public_rate
+from palm_flash.tasks.shared.tuning import as_resumed, public_rate
 from palm_flash.training.config import TrainConfig
 
 SHAPE = [field.name for field in fields(PaLMConfig) if field.name not in FREE]
@@ -64,7 +64,7 @@ def new_tokenizer(config: PretrainConfig) -> Tokenizer:
     """The tokenizer of a run from scratch. One that the run trained for itself is not trained again on a resume."""
     train = config.train
     if (size := bpe.size_asked(config.tokenizer)) is None:
-        return load_tokenizer(config.tokenizer or "bytes")
+        return as_resumed(load_tokenizer(config.tokenizer or "bytes"), train)
     if train.resume and train.out is not None and has_checkpoint(train.out):
         return load_for_text(PaLM, train.out, None, torch.device("meta"), config.model_class)[1]
     return bpe.cached_bpe(bpe.open_texts(config.data, config.mix, config.reading, config.valid is None), size)

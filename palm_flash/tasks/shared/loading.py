@@ -56,9 +56,9 @@ def attach_tokenizer(model: Pretrained, tokenizer: str | Tokenizer | None, sourc
     vocabulary = next(module for module in model.modules() if isinstance(module, PaLM)).config.num_tokens
     if tokenizer is not None:
         named = load_tokenizer(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer
-        if model.tokenizer not in (None, named):
+        if model.tokenizer and not named.same_file(model.tokenizer):
             raise ValueError(f"{source} was trained with another tokenizer than {tokenizer}; leave out --tokenizer")
-        model.tokenizer = named
+        model.tokenizer = model.tokenizer or named
     if model.tokenizer is None:
         if vocabulary != 256:
             raise ValueError(f"{source} has {vocabulary} tokens and was saved without a tokenizer; give --tokenizer")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import torch
 
 from palm_flash.checkpoint.building import flat
+from palm_flash.checkpoint.folder import read_model
 from palm_flash.checkpoint.pretrained import Model, Pretrained
 from palm_flash.data import chat, v1
 from palm_flash.data.records.columns import parse_columns
+from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.palm import PaLM
@@ -95,8 +97,18 @@ def open_as(kind: type[Model], config: Config) -> tuple[Model, Config]:
     if not config.model:
         raise ValueError("give --model, the run folder or model folder to start from")
     where = config.model, config.tokenizer, weights_device(config.train), config.model_class
-    model, _ = load_for_text(kind, *where, quantize=config.quantize, trains=not config.lora)
+    model, tokenizer = load_for_text(kind, *where, quantize=config.quantize, trains=not config.lora)
+    model.tokenizer = as_resumed(tokenizer, config.train) if config.tokenizer else tokenizer
     return model, settled(model, config)
+
+
+def as_resumed(tokenizer: Tokenizer, train: TrainConfig) -> Tokenizer:
+    """A run keeps the end token that it began with, whatever the tokenizer's config says by now."""
+    if train.resume and train.out:
+        with suppress(FileNotFoundError):
+            if (own := read_model(Path(train.out)).tokenizer) and own.same_file(tokenizer):
+                return own
+    return tokenizer
 
 
 def settled(model: Pretrained, config: Config) -> Config:
