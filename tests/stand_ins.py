@@ -28,7 +28,7 @@ def exchange(n, answer):
 
 
 TEXTS = "".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS)
-RATED = lines(lambda n: {"text": f"Film {n} is fine.", "rating": 1 + n % 5})
+RATED = lines(lambda n: {"text": f"Film {chr(65 + n)} is quite fine.", "rating": 1 + n % 5})
 CHOICES = lines(lambda n: {"query": f"{n} and 1?", "choices": [str(n), str(n + 1)], "gold": 1})
 IDS = array("H", list(PROSE.encode())).tobytes()
 FILES = {  # a page gets those whose first part it names
@@ -67,6 +67,7 @@ HUB_IDS = {  # with their chat templates. A local folder of the same name is rea
     "HuggingFaceTB/SmolLM2-135M-Instruct": CHAT_TEMPLATE,
     "openai-community/gpt2": None,
 }
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 TINY_PALM = {"num_tokens": 99, "dim": 32, "depth": 1}
 
 
@@ -81,13 +82,15 @@ def write_readers_files(page):
     for name, template in HUB_IDS.items():
         if name in page:
             write_llama(name, template)
+    if JUDGE in page:
+        write_llama(JUDGE, None, "LlamaForSequenceClassification")
     if "palm.pt" in page:
         peer = pytest.importorskip("palm_rlhf_pytorch")
         torch.save(peer.PaLM(**TINY_PALM).state_dict(), "palm.pt")
         torch.save(peer.RewardModel(peer.PaLM(**TINY_PALM, causal=False)).state_dict(), "reward_model.pt")
 
 
-def write_llama(folder, template):
+def write_llama(folder, template, architecture="LlamaForCausalLM"):
     """A random Llama and its tokenizer, as `transformers` saves them."""
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     bpe, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
@@ -99,7 +102,7 @@ def write_llama(folder, template):
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=300, bos_token_id=0, eos_token_id=0, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    getattr(transformers, architecture)(config).save_pretrained(folder)
 
 
 def train_earlier_runs(folder):
