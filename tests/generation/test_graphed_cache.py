@@ -89,3 +89,14 @@ def test_an_edited_block_compiled_for_one_row_decodes_the_logits_of_a_full_pass(
     full = palm(torch.cat((prompt, new), dim=1))[:, 8:-1].log_softmax(dim=-1).gather(2, new[..., None])[..., 0]
     assert relative_error(logprobs, full) < 0.015 and compiled.can_compile(palm.layers[0])
     assert serve._idle[palm].own_steps == 20 and not serve._idle[palm].failure
+
+
+def test_a_decoder_grows_with_the_text_in_a_large_cache(models, device, monkeypatch):
+    palm, plain, _ = models()
+    shapes, shape = [], serve._shape
+    monkeypatch.setattr(serve, "_shape", lambda *inputs: shapes.append(shape(*inputs)) or shapes[-1])
+    caches = [model.new_cache(1, 5000) for model in (palm, plain)]
+    for length in (250, 9):
+        call = {"prompt": torch.randint(97, 123, (1, length)), "max_new_tokens": 3, "temperature": 0}
+        assert torch.equal(*(model.generate(**call, cache=cache) for model, cache in zip((palm, plain), caches)))
+    assert shapes == [(1, 256), (1, 512)]

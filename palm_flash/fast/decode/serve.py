@@ -104,7 +104,7 @@ def decode(palm: "PaLM", adapters: Sequence[Adapter | None], step: Step, request
 def graph_decode(
     model: nn.Module, config: PaLMConfig, weights: Weights, adapters: Sequence[Adapter | None], step: Step, request: Any
 ) -> Chunks:
-    shape = _shape(request)
+    shape = _shape(config, request)
     # Taken out while in use: a second stream from the same model, open at the same time, gets buffers of its own.
     decoders = _idle.pop(model, None) or Decoders()
     with torch.inference_mode(False), torch.no_grad():  # buffers made in inference mode could not be reused outside it
@@ -128,7 +128,7 @@ def release(model: nn.Module) -> None:
 def _own_decode(palm: "PaLM", step: Step, request: Any, kept: Decoders) -> Chunks:
     device = request.prompt.device
     like = torch.empty(0, device=device, dtype=chooser.dtype_of(palm, device))
-    decoder = OwnDecoder(palm.config, *_shape(request), like)
+    decoder = OwnDecoder(palm.config, *_shape(palm.config, request), like)
     if request.cache is None:  # a chat asks for far more tokens than it takes, and should not wait for the compiler
         kept.own_steps += request.new_tokens
     decoder.start(palm, step, request, compiles=kept.own_steps >= COMPILE_AFTER)
@@ -219,8 +219,11 @@ def _is_step(tokens: Tensor, mask: Tensor | None, cache: KVCache) -> bool:
     return tokens.shape[1] == 1 and mask is None and cache.has_history
 
 
-def _shape(request: Any) -> tuple[int, int]:
-    return _round_up(len(request.prompt) * request.samples, 64), max(_round_up(request.capacity, 4096), 256)
+def _shape(config: PaLMConfig, request: Any) -> tuple[int, int]:
+    """Room for this call, and not for all of the caller's cache: each step is slower in a larger decoder."""
+    has_xpos = config.rotary_xpos_scale_base is not None  # its scales follow from the cache's capacity
+    length = request.capacity if has_xpos else request.history + request.span
+    return _round_up(len(request.prompt) * request.samples, 64), max(_round_up(length, 4096), 256)
 
 
 def _round_up(size: int, largest_step: int) -> int:
