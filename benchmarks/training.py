@@ -3,12 +3,11 @@
     python benchmarks/training.py [--shapes 30m 55m d12 290m 1b] [--out runs/training.json]
 
 `ours` is train.py's own step with AdamW and no dropout, the arithmetic that the peers do. `ours-recipe` is the preset
-just as train.py runs it on enwik8, Muon included. `ours-compiled` has torch.compile in place of the Triton kernels.
+just as train.py runs it, Muon included. `ours-compiled` has torch.compile in place of the Triton kernels.
 `ours-gelu` has an edited block, and `ours-ddp` and `ours-fsdp` run as the one rank of an NCCL group.
 `ours-window` and `ours-experts` are the two architectures in examples/. `ours-serial` and `ours-multi-head` are the
 paper's two ablations. The MFU of `ours-experts` leaves out the experts.
-`ours-own-loop` is the model in a plain PyTorch loop, as the peers are. `ours-own-loop-graphed` calls `graphed_loss`
-there, and `ours-own-loop-compiled` adds `palm.compile(mode="reduce-overhead")`.
+`ours-own-loop` is the model in a plain PyTorch loop, as the peers are. `ours-own-loop-graphed` calls `graphed_loss`.
 Without a GPU it times forward and backward of one small shape.
 """
 
@@ -59,13 +58,11 @@ def example(config: PretrainConfig, model_class: str) -> Step:
     return ours(replace(with_model_class(config, model_class), model_class=model_class), **ADAMW)
 
 
-def own_loop(config: PretrainConfig, lora: bool = False, way: str = "plain") -> Step:
+def own_loop(config: PretrainConfig, lora: bool = False, graphed: bool = False) -> Step:
     with pick_device():
         palm = PaLM(**asdict(config.model), finetune_scopes=("default",) * lora).requires_grad_(not lora)
     palm.finetune_modules.requires_grad_()
-    if way == "compiled":
-        palm.compile(mode="reduce-overhead")
-    loss_of = palm.graphed_loss if way == "graphed" else partial(palm, return_loss=True)
+    loss_of = palm.graphed_loss if graphed else partial(palm, return_loss=True)
     return plain_step(palm, config, partial(loss_of, finetune_scope="default" if lora else None), 1)
 
 
@@ -121,8 +118,7 @@ CONTENDERS: dict[str, tuple[Callable[[PretrainConfig], Step], tuple[str, ...]]] 
     "ours-fp8": (partial(ours, **ADAMW, fp8=True), ("55m", "290m", "1b")),
     "ours-compiled": (partial(ours, **ADAMW, compile="blocks"), ("30m", "1b")),
     "ours-own-loop": (own_loop, ("30m", "1b")),
-    "ours-own-loop-graphed": (partial(own_loop, way="graphed"), ("30m",)),
-    "ours-own-loop-compiled": (partial(own_loop, way="compiled"), ("30m",)),
+    "ours-own-loop-graphed": (partial(own_loop, graphed=True), ("30m",)),
     "ours-own-loop-lora": (partial(own_loop, lora=True), ("30m", "1b")),
     "ours-gelu": (edited, ("30m",)),
     **{name: (partial(example, model_class=kind), ("30m",)) for name, kind in EXAMPLES.items()},

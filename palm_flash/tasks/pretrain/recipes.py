@@ -13,8 +13,8 @@ from palm_flash.training.precision import pick_device
 TOKENS_PER_WEIGHT = 20  # of the blocks, as in Hoffmann et al. 2022
 # For its time, a model learns more with more blocks that are thinner, and with few large heads.
 THIN = {"heads": 4, "dim_head": 128, "ff_mult": 2, "qk_rmsnorm": True, "muon_equalize": True}
-# An article repeats its own words, so a long window pays, and slow rotations let attention match them from afar.
-ENWIK8 = THIN | {"data": "enwik8", "rotary_base": 1e6, "short_share": 0.6, "short_len": 1024, "lr": 0.002}
+# An article repeats its own words, so a long window pays. Short windows cost less, and teach as much at first.
+ENWIK8 = THIN | {"data": "enwik8", "short_share": 0.6, "short_len": 1024}
 
 
 def _recipe(shape: str, seq_len: int, **changes: Any) -> PretrainConfig:
@@ -53,8 +53,22 @@ RECIPES = {
     "minute": _recipe("30m", 1024, qk_rmsnorm=True, attn_dropout=0.125, seconds=59.5, dropout=0.13, weight_decay=0.4),
     # Tuned for about 100 megabytes of prose on an H100, with a --tokenizer of 16,384 tokens.
     "books": _recipe("30m", 2048, **THIN, depth=10, seconds=60.0, lr=0.003, weight_decay=0.25, embedding_decay=0.3),
-    # For the whole of enwik8 on an H100. The first two read bytes.
-    "enwik8-1min": _recipe("30m", 4096, **ENWIK8, depth=12, seconds=60.0, muon_lr=0.016, embedding_decay=0.1),
+    # For the whole of enwik8 on an H100.
+    "enwik8-1min": _recipe(
+        "30m", 4096, **ENWIK8, depth=12, seconds=60.0, rotary_base=1e6, lr=0.002, muon_lr=0.016, embedding_decay=0.1
+    ),
+    "enwik8": _recipe(
+        "30m",
+        4096,
+        **ENWIK8,
+        tokenizer="bpe:8192",
+        depth=16,
+        seconds=210.0,
+        lr=0.003,
+        muon_lr=0.014,
+        weight_decay=0.5,
+        embedding_decay=0.3,
+    ),
     # By extrapolation: these have not been run.
     "enwik8-10min": _recipe(
         "30m", 1024, data="enwik8", seconds=600.0, batch_size=32, muon_lr=0.015, dropout=0.05, weight_decay=0.05
