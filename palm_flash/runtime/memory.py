@@ -24,7 +24,8 @@ def in_chunks(work: Callable[[Tensor, Tensor], Any], hidden: Tensor, targets: Te
     A chunk's logits are dropped after use, and made again for the backward pass.
     """
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten()
-    pieces = [(hidden[None, rows], targets[None, rows]) for rows in chunks(hidden, 4 * vocabulary)]  # fp32, and copies
+    # With the strides of hidden[None, rows], a product would copy the whole output matrix for each chunk.
+    pieces = [(hidden[rows][None], targets[None, rows]) for rows in chunks(hidden, 4 * vocabulary)]  # fp32, and copies
     if len(pieces) == 1 or not torch.is_grad_enabled():
         return [work(*piece) for piece in pieces]
     return [checkpoint(work, *piece, use_reentrant=False) for piece in pieces]
