@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from palm_flash.checkpoint.folder import FORMAT_VERSION
@@ -127,6 +128,11 @@ class TrainConfig:
             if (value := getattr(self, name)) not in choices and not user_code.NAME.fullmatch(str(value)):
                 raise ValueError(f"{name} must be {', '.join(choices)} or MODULE:FUNCTION, not {value!r}")
 
+    @property
+    def resumed(self) -> Path | None:
+        """The folder of the checkpoint that this run goes on from, or None if it starts from its first step."""
+        return Path(self.out) if self.resume and self.out and has_checkpoint(self.out) else None
+
     def own_functions(self) -> dict[str, Callable]:
         """The user's optimizer and schedule, by the name of their setting."""
         names = (name for name, choices in BUILT_IN.items() if getattr(self, name) not in choices)
@@ -148,6 +154,4 @@ class TrainConfig:
 
 def began_as(config: TrainConfig) -> int:
     """The format version that this run began with. A run of version 1 keeps that version's reading of its data."""
-    if config.resume and config.out is not None and has_checkpoint(config.out):
-        return stored_progress(config.out)["format_version"]
-    return FORMAT_VERSION
+    return stored_progress(config.resumed)["format_version"] if config.resumed else FORMAT_VERSION

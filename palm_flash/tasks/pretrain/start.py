@@ -18,7 +18,6 @@ from palm_flash.layers.config import PaLMConfig
 from palm_flash.palm import PaLM
 from palm_flash.reward import merge_default_scope
 from palm_flash.runs.folder import stored_progress, trained_length
-from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.pretrain.config import PretrainConfig
 from palm_flash.tasks.shared.loading import load_for_text, saved_header
 from palm_flash.tasks.shared.tuning import as_resumed, public_rate
@@ -50,8 +49,7 @@ def continuing(config: PretrainConfig, source: str) -> PretrainConfig:
 def load_start(config: PretrainConfig) -> tuple[PaLM, Tokenizer]:
     """The model to go on from, with its adapters merged. A resume takes the run's own, so the first may be gone."""
     train = config.train
-    resumes = train.resume and train.out is not None and has_checkpoint(train.out)
-    source, device = str(train.out if resumes else config.start_from), torch.device("meta" if train.dry_run else "cpu")
+    source, device = str(train.resumed or config.start_from), torch.device("meta" if train.dry_run else "cpu")
     palm, tokenizer = load_for_text(PaLM, source, config.tokenizer, device, config.model_class, trains=True)
     for name in SHAPE:
         if (theirs := getattr(palm.config, name)) != (ours := getattr(config.model, name)):
@@ -65,15 +63,15 @@ def new_tokenizer(config: PretrainConfig) -> Tokenizer:
     train = config.train
     if (size := bpe.size_asked(config.tokenizer)) is None:
         return as_resumed(load_tokenizer(config.tokenizer or "bytes"), train)
-    if train.resume and train.out is not None and has_checkpoint(train.out):
-        return load_for_text(PaLM, train.out, None, torch.device("meta"), config.model_class)[1]
+    if train.resumed:
+        return load_for_text(PaLM, train.resumed, None, torch.device("meta"), config.model_class)[1]
     return bpe.cached_bpe(bpe.open_texts(config.data, config.mix, config.reading, config.valid is None), size)
 
 
 def open_corpora(config: PretrainConfig, tokenizer: Tokenizer) -> tuple[PretrainConfig, list[Corpus]]:
     """One corpus, or with `mix` one for each source; and the config, with the reading of a run that is resumed."""
     corpora, train = _shared_corpora(config, tokenizer), config.train
-    stored = stored_progress(train.out) if train.resume and train.out and has_checkpoint(train.out) else None
+    stored = stored_progress(train.resumed) if train.resumed else None
     is_earlier = stored and "mix" not in stored["config"] and config.reading == Reading()
     if stored and is_earlier and stored["data_hash"] != corpora[0].sha256:
         # Releases before `mix` read a table's bytes, and not its rows. The resume refuses any other difference.

@@ -17,7 +17,6 @@ from palm_flash.data.records import Record, RecordFile
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.palm import PaLM
 from palm_flash.runs.folder import stored_progress
-from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, fingerprint, say
 from palm_flash.waiting import waiting_for
 
@@ -87,8 +86,8 @@ def load_dataset(
 
 def _with_stored_hash(dataset: Dataset, path: Source, loader: "_Loader") -> Dataset:
     """Format version 2 read less of some records. If that gives a resumed run's hash, its data has not changed."""
-    config, out = loader.config, loader.config.train.out
-    stored = stored_progress(out)["data_hash"] if config.train.resume and out and has_checkpoint(out) else None
+    config, out = loader.config, loader.config.train.resumed
+    stored = stored_progress(out)["data_hash"] if out else None
     if stored in (None, dataset.sha256):
         return dataset
     read = partial(records.read_file_as_version_2, columns=config.columns, replies=loader.replies)

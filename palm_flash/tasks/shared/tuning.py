@@ -104,10 +104,9 @@ def open_as(kind: type[Model], config: Config) -> tuple[Model, Config]:
 
 def as_resumed(tokenizer: Tokenizer, train: TrainConfig) -> Tokenizer:
     """A run keeps the end token that it began with, whatever the tokenizer's config says by now."""
-    if train.resume and train.out:
-        with suppress(FileNotFoundError):
-            if (own := read_model(Path(train.out)).tokenizer) and own.same_file(tokenizer):
-                return own
+    with suppress(FileNotFoundError, ValueError):  # a resume needs only the state, and its next save replaces the model
+        if train.resumed and (own := read_model(train.resumed).tokenizer) and own.same_file(tokenizer):
+            return own
     return tokenizer
 
 
