@@ -58,6 +58,7 @@ RUN_ELSEWHERE = {  # the start of a command whose flags are checked here: the fi
     "benchmarks/compile_kernels.py": (".ci/run", "python benchmarks/compile_kernels.py"),
     "examples/accelerate_loop.py --zero3": ("tests/test_accelerate.py", "def test_it_trains_under_zero3("),
     "examples/film_reviews.py": ("tests/test_film_reviews.py", 'load("film_reviews")'),
+    "examples/film_reviews_convert.py": ("tests/test_film_reviews.py", 'load("film_reviews_convert")'),
     "examples/film_reviews_judge.py": ("tests/test_film_reviews.py", 'load("film_reviews_judge")'),
     "examples/ten_minutes.py": ("tests/test_ten_minutes.py", "def test_every_stage_runs_once_and_is_reported("),
 }

@@ -51,3 +51,24 @@ def test_the_example_runs_every_stage_and_its_samples_can_be_judged(tmp_path, mo
     monkeypatch.setattr(sys, "argv", ["film_reviews_judge.py", "my run"])
     judge.main()
     assert Path("my run/judged.md").read_text().count("| 99 |") == 6 and Path("my run/judged.png").exists()
+
+
+def test_the_published_archive_becomes_three_files_and_replaces_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ratings = {"train/pos": 10, "train/neg": 1, "train/unsup": 0, "test/pos": 7, "test/neg": 4}
+    for folder, rating in ratings.items():
+        Path("aclImdb", folder).mkdir(parents=True)
+        for n in range(3):
+            Path("aclImdb", folder, f"{n}_{rating}.txt").write_text(f"Café.<br /><br />{folder}", "utf-8")
+    script = load("film_reviews_convert")
+    monkeypatch.setattr(script, "TEST_REVIEWS", 4)
+    with pytest.raises(FileNotFoundError, match="has no train/pos"):
+        script.convert(Path("aclImdb/train"))
+    monkeypatch.setattr(sys, "argv", ["film_reviews_convert.py", "aclImdb"])
+    script.main()
+    train, unsup, test = (list(map(json.loads, Path(name).read_text().splitlines())) for name in script.FOLDERS)
+    assert unsup == [{"text": "Café.\n\ntrain/unsup"}] * 3
+    assert sorted(row["rating"] for row in train) == [1, 1, 1, 10, 10, 10]
+    assert len(test) == 4 and {(row["text"][-8:], row["rating"]) for row in test} == {("test/pos", 7), ("test/neg", 4)}
+    with pytest.raises(SystemExit, match="exists already"):
+        script.main()
