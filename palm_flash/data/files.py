@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import time
 import uuid
 import zipfile
@@ -42,7 +43,7 @@ class File:
     stamp: str  # changes when the file does
     open: Callable[[], IO[bytes]]
     path: Path | None = None  # if it is on this machine
-    archive: str | None = None  # the zip that holds it. Members are taken as they are
+    archive: str | None = None  # the zip that holds it
     given: str = ""  # the argument that named it, which may be a folder or a glob
 
     @classmethod
@@ -52,7 +53,7 @@ class File:
     @property
     def compression(self) -> str | None:
         suffix = PurePath(self.name).suffix.lower()
-        return suffix if suffix in COMPRESSIONS and not self.archive else None
+        return suffix if suffix in COMPRESSIONS else None
 
     @property
     def suffix(self) -> str:
@@ -127,8 +128,8 @@ def find_files(source: Source) -> list[File]:
 
 
 def shown(name: str) -> str:
-    """Without a URL's query, which hides the suffix and may hold a password."""
-    return name.partition("?")[0] if name.startswith(("http://", "https://")) else name
+    """Without a URL's query or fragment, which hide the suffix and may hold a password."""
+    return re.split("[?#]", name)[0] if name.startswith(("http://", "https://")) else name
 
 
 def short_name(source: Source) -> str:

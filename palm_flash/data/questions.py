@@ -51,6 +51,7 @@ def holds_questions(files: list[File], chosen: Mapping[str, str]) -> bool:
     """Whether the first table has the fields of a benchmark."""
     names = next((head_columns(part, NAMES) for part in parts(files) if part.suffix in FORMATS), [])
     is_choice = all(set(field) & set(names) for field in FIELDS["choice"])
+    is_choice = is_choice or {"question", "a", "b", "answer"} <= set(names)
     return bool(chosen) or is_choice or any(name in names for name in TELLING)
 
 
@@ -88,6 +89,8 @@ def _renamed(row: dict[str, Any], chosen: Mapping[str, str], last_word_of: str |
     row = {name: value for name, value in row.items() if name not in chosen} | named
     if "sol1" in row and "choices" not in row:  # as PIQA is published
         row["choices"] = [row.pop("sol1"), _take(row, ("sol2",))]
+    if "choices" not in row and (letters := cells.lettered(row)):
+        row["choices"] = [row.pop(name) for name in letters]
     if last_word_of is not None:
         row["context"], _, row["continuation"] = _text(_take(row, (field_name(last_word_of),))).rpartition(" ")
     return row
@@ -112,7 +115,7 @@ def _take_question(kind: Kind, row: dict[str, Any], beside: list[str]) -> tuple[
         return after_passages(""), [_text(first), _text(second)], 0
     if kind == "last_word":
         return after_passages(_text(first)), [_text(second)], 0
-    choices, labels = cells.unpacked(second if kind == "choice" else first), None
+    choices, labels = cells.choice_list(second if kind == "choice" else first), None
     if isinstance(choices, dict):  # as ARC is published
         labels, choices = choices.get("label"), choices.get("text")
     if not isinstance(choices, list) or len(choices) < 2:

@@ -86,12 +86,10 @@ def is_table(lines: list[str], known: Collection[str]) -> bool:
 
 def _find_header(head: list[str], known: Collection[str]) -> tuple[int, str]:
     """How many title and empty lines come before the header, and its delimiter."""
-    found = []
+    found: list[tuple[int, list[str], str]] = []
     for index, text in enumerate(head):
         cells, delimiter = _header_cells(text, known)
-        # A row of data can spell one name too. It has as many cells as the first line, which does not read as a title.
-        width = 0 if f"{delimiter} " in head[0] else len([cell for cell in head[0].split(delimiter) if cell.strip()])
-        if cells and not (index and len(cells) == width > 1 and len(set(cells) & set(known)) == 1):
+        if cells and not _is_data(head, index, delimiter, known):
             found.append((index, cells, delimiter))
     if not found:
         raise RowError(
@@ -102,12 +100,29 @@ def _find_header(head: list[str], known: Collection[str]) -> tuple[int, str]:
     best, *others = found
     for other in others:
         # A title can name a field too. It gives way to a line that names more, or the same more plainly.
-        (_, title, _), (index, cells, delimiter) = best, other
+        (start, title, _), (index, cells, delimiter) = best, other
         before, now = ({cell for cell in line if cell in known} for line in (title, cells))
-        plainer = now == before and not _is_prose(cells) and f"{delimiter} " not in head[index]
-        if (len(now) > len(before) or plainer) and title != cells and (len(title) != len(cells) or _is_prose(title)):
+        is_plain, is_next = f"{delimiter} " not in head[index], not "".join(head[start + 1 : index]).strip(" ,;\t\n")
+        names_more = len(now) > len(before) and (is_plain or is_next)
+        plainer = now == before and is_plain and not _is_prose(cells)
+        if (names_more or plainer) and title != cells and (len(title) != len(cells) or _is_prose(title)):
             best = other
     return best[0], best[2]
+
+
+def _is_data(head: list[str], index: int, delimiter: str, known: Collection[str]) -> bool:
+    """Whether a line that spells a known name is data all the same: part of a cell, or a row under the first line."""
+    separator = max(",;\t", key=head[0].count) if delimiter == NO_DELIMITER else delimiter
+    reader = csv.reader(head, delimiter=separator)
+    rows = {0: next(reader)}  # by the line that each starts on
+    while (start := reader.line_num) <= index:
+        rows[start] = next(reader)
+    if index not in rows:
+        return True
+    first, cells = ([field_name(cell) for cell in rows[line]] for line in (0, index))
+    is_under_first = index and len(cells) == len(list(filter(None, first))) > 1 and f"{separator} " not in head[0]
+    named = sum(cell in known for cell in cells)
+    return bool(is_under_first) and named < len(cells) and (named <= 1 or any(cell in known for cell in first))
 
 
 def _header_cells(text: str, known: Collection[str]) -> tuple[list[str], str]:

@@ -45,6 +45,7 @@ WINDOW = 1 << 20  # characters of a .json file that are read at a time
 HEAD_ROWS = 20
 
 TOO_LONG = "the record has more than {:,} characters; shorten or split it"
+PACKING_LIMIT = f"a column over {MAX_DOCUMENT >> 20} MiB may be packed {MAX_PACKING} to 1 at most"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep; flatten it"
 
 Rows = Iterator[tuple[int, Any]]
@@ -96,9 +97,10 @@ def head_columns(file: File, names: Collection[str]) -> list[str]:
     try:
         for _, row in islice(read_rows(file, names, MAX_DOCUMENT), HEAD_ROWS if file.suffix in TABLES else 0):
             found += map(field_name, row) if isinstance(row, dict) else []
-    except RowError:
-        # A file that names a wanted column in its first line is meant as rows, so its fault is not passed over.
-        cells = re.split('[",;\t]', file.head().partition(b"\n")[0].decode(errors="replace"))
+    except RowError as error:
+        # A file that names a wanted column before its fault is meant as rows, so that fault is not passed over.
+        lines = file.head().decode(errors="replace").split("\n")[: error.line]
+        cells = [cell for line in lines for cell in re.split('[",;\t]', line)]
         if not found and (file.suffix in JSON_LINES or any(field_name(cell) in names for cell in cells)):
             raise
     return list(dict.fromkeys(found))
@@ -209,6 +211,7 @@ def _parquet(file: File, names: Collection[str] | None, limit: int) -> Rows:
             chunks = map(group.column, range(group.num_columns))
             wanted = [chunk for chunk in chunks if not names or field_name(chunk.path_in_schema.split(".")[0]) in names]
             size = min((_batch_size(chunk, group.num_rows, line, limit) for chunk in wanted), default=1)
+            room = max(MAX_PACKING * sum(chunk.total_compressed_size for chunk in wanted), MAX_DOCUMENT)
             for batch in table.iter_batches(size, [number], columns, use_threads=False):
                 is_large = batch.get_total_buffer_size() > limit
                 for row in batch.to_pylist():
@@ -216,6 +219,8 @@ def _parquet(file: File, names: Collection[str] | None, limit: int) -> Rows:
                         raise RowError(line, TOO_LONG.format(limit))
                     yield line, row
                     line += 1
+                if (room := room - batch.nbytes) < 0:  # its sizes count a text that many rows repeat only once
+                    raise RowError(line - 1, f"the rows up to this one unpack to too much; {PACKING_LIMIT}")
 
 
 def _batch_size(chunk: Any, rows: int, line: int, limit: int) -> int:
@@ -229,7 +234,7 @@ def _batch_size(chunk: Any, rows: int, line: int, limit: int) -> int:
         raise RowError(
             line,
             f"from this row on, {chunk.path_in_schema!r} unpacks to about {size:,} bytes; a record may have {limit:,} "
-            f"characters, and a column over {MAX_DOCUMENT >> 20} MiB may be packed {MAX_PACKING} to 1 at most",
+            f"characters, and {PACKING_LIMIT}",
         )
     return 1 if is_dense and size > MAX_CHARACTERS else 64
 

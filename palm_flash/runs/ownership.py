@@ -150,9 +150,9 @@ class Ledger:
     def carry_over(self) -> None:
         """A save replaces model/ and state/ whole. What the user put in them, such as a model card, goes along."""
         for old in (path for part in ("model", "state") for path in (self.folder / part).glob("*")):
-            ours = old.name in MODEL_FILES if old.parent.name == "model" else STATE_FILE.fullmatch(old.name)
+            is_old_state = old.parent.name == "state" and STATE_FILE.fullmatch(old.name)  # perhaps in more slices
             new = self.staging / old.parent.name / old.name
-            if not ours and new.parent.is_dir() and not new.exists():
+            if not is_old_state and new.parent.is_dir() and not new.exists():
                 if old.is_dir() and not old.is_symlink():
                     shutil.copytree(old, new, symlinks=True)
                 else:

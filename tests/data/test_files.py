@@ -160,7 +160,8 @@ def test_a_folder_or_zip_of_records_leaves_out_other_files_with_a_warning(capsys
     write("d/1.jsonl.xz", lzma.compress(LINES)), write("d/0.csv", b"text\nzero"), write("d/README.md")
     with zipfile.ZipFile("d/2.zip", "w") as archive:
         archive.writestr("a.parquet", parquet("three"))
-    assert [record.response for record in read_records("d")] == ["zero", "one", "two", "three"]
+        archive.writestr("b.jsonl.gz", gzip.compress(b'{"text": "four"}'))
+    assert [record.response for record in read_records("d")] == ["zero", "one", "two", "three", "four"]
     assert "README.md is not one of" in capsys.readouterr().err
 
 

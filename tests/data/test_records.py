@@ -8,6 +8,7 @@ import pytest
 
 from palm_flash.data import v1
 from palm_flash.data.records import Record, from_rows, hold_out, read_file_as_version_2, read_records
+from palm_flash.data.records.holdout import hold_out_each
 
 DATA = os.environ.get("PALM_FLASH_TEST_DATA") and Path(os.environ["PALM_FLASH_TEST_DATA"]).resolve()
 HI = "\n\nHuman: Hi\n\nAssistant:"
@@ -42,6 +43,7 @@ def chat(*contents, first=0):
         ({"prompt": chat("Hi")}, (HI,)),
         ({"messages": [{"role": "system", "content": "S"}, *chat("Hi", "a")]}, (f"\n\nSystem: S{HI}", " a")),
         ({"prompt": chat("Hi"), "response": "a"}, (HI, " a")),
+        ({"messages": chat("Hi", "a"), "response": "a"}, (HI, " a")),
         ({"chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}, (HI, " a", " b")),
         ({"prompt": "Hi", "chosen": chat("Hi", "a"), "rejected": chat("Hi", "b")}, (HI, " a", " b")),
         ({"prompt": chat("Hi"), "chosen": chat("a", first=1), "rejected": chat("b", first=1)}, (HI, " a", " b")),
@@ -79,6 +81,9 @@ def test_a_list_of_prompts_keeps_its_commas(name, header):
         ([{"instruction": "Q", "output": ["a", "b"]}], ":1: a reply is a list of texts"),
         ([{"completion": chat("b", first=1)}], ":1: there is no 'prompt'"),
         ([{"completion": "b"}], ":1: there is no 'prompt'"),
+        ([{"messages": chat("Hi", "a"), "response": "b"}], ":1: the messages end with a reply"),
+        ([{"question": "Q", "choices": ["1", "0"], "answer": "0"}], ":1: the answer '0' is ambiguous"),
+        ([{"question": "Q", "choices": "['x' 'y']", "answer": "0"}], ":1: the choices are a list as Python prints"),
         ([{"question": " ", "answer": "b"}], ":1: the question is empty"),
         *(
             (
@@ -152,6 +157,10 @@ TREE = [reply("a", {"role": "prompter", "text": "R"}, rank=0), reply("b", rank=1
         ({"prompt": "Q", "responses": [reply("a"), reply("b")]}, "responses"),
         ({"prompt": "Q", "completions": ["a", "b"]}, "completions"),
         ({"text": "Q", "role": "prompter"}, "role"),
+        ({"text": "Q", "speaker": "user"}, "speaker"),
+        ({"text": "a", "in_reply_to_id": 1}, "in_reply_to_id"),
+        ({"messages": chat("Q", "a", "R", "b"), "loss_mask": [0, 0, 0, 1]}, "loss_mask"),
+        ({"messages": [*chat("Q"), reply("a", label=False)]}, "label"),
         ({"text": "a", "message_id": "2", "parent_id": "1"}, "parent_id"),
         ({"messages": [*chat("Q"), reply("a", rank=0), reply("b", rank=1)]}, "rank"),
         ({"messages": [*chat("Q"), reply("a", masked=True)]}, "masked"),
@@ -224,3 +233,53 @@ def test_version_2_read_neither_a_loss_weight_nor_a_passage_beside_an_input():
     assert read_file_as_version_2("a.jsonl").records[0].replies[0][0].learned and not record.replies[0][0].learned
     (record,) = read({"input": "Hi", "passage": "P"})
     assert read_file_as_version_2("a.jsonl", replies=False).records[0].prompt == HI != record.prompt
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "7 or 5?", "choices": ["5", "7"], "answer": 1},
+        {"question": "Which?", "choices": ["5", "7"], "answer": 1.0},
+        {"question": "Which?", "choices": [5, 7], "answer": 1},
+        {"question": "Which?", "options": "[5, 7]", "answer": "B"},
+        {"question": "Which?", "A": "5", "B": "7", "C": "", "answer": "B"},
+    ],
+)
+def test_an_index_or_letter_is_learned_as_the_text_of_its_choice(row):
+    (record,) = from_rows([row]).records
+    assert record.response == " 7" and "5" in record.prompt and "7" in record.prompt
+
+
+def test_columns_named_a_and_b_are_choices_only_if_the_answer_names_one():
+    (record,) = from_rows([{"question": "Sum?", "a": "5", "b": "7", "answer": "12"}]).records
+    assert record.columns == {"a": "5", "b": "7"} and "5" not in record.prompt
+
+
+def test_sides_that_only_name_two_replies_are_refused_with_the_flags_that_read_them():
+    rows = [{"prompt": "Q", "response_a": "x", "response_b": "y", "chosen": "B", "rejected": "A"}]
+    with pytest.raises(ValueError, match="names one of two replies") as error:
+        from_rows(rows)
+    file = from_rows(rows, re.findall(r"\w+=\w+", str(error.value)))
+    assert file.records == [Record("records:1", "Q", "y", "x")] and "response_a (as reply)" in file.describe()
+
+
+@pytest.mark.parametrize(
+    "row", [{"source": "Q", "target": "a"}, {"system": "S", "chat": "USER: Q"}, {"data": [{"text": "a"}]}]
+)
+def test_no_column_is_advised_where_it_would_be_misread(row):
+    with pytest.raises(ValueError, match="--columns FIELD=COLUMN"):
+        from_rows([row])
+
+
+def test_a_spelled_end_token_in_an_earlier_reply_earns_a_warning():
+    assert "learned as letters" in from_rows([chat("Q", "a<|endoftext|>", "R", "b")]).describe()
+
+
+def test_a_prompt_that_one_source_holds_out_is_trained_on_in_none():
+    sources = [[Record("", f"Q{n}", "a") for n in range(count)] for count in (200, 150)]
+    splits = hold_out_each(sources, 0.1, seed=0)
+    trained = {record.prompt for train, _ in splits for record in train}
+    for records, (train, valid) in zip(sources, splits):
+        assert len(train) + len(valid) == len(records) and valid and trained.isdisjoint(r.prompt for r in valid)
+    with pytest.raises(ValueError, match="held out by another"):
+        hold_out_each([sources[0], hold_out(sources[0], 0.1, 0)[1]], 0.1, seed=0)

@@ -27,6 +27,7 @@ FORMS = {
     "german.csv": f"sep=;\nReviews, text and rating;\n\ntext;rating\n{CELL};4\n;\nNA;1,500\n007;3,0",
     "titled.csv": f"Reviews, text, and stars\ntext,rating\n{CELL},4\nNA,1.5\n007,3\n",
     "named.tsv": f"Text\n\nid\ttext\trating\n1\t{CELL}\t4\n2\tNA\t1.5\n3\t007\t3\n",
+    "spaced.csv": f'Reviews, text, and stars\n\nid, rating, text\n1, 4, {CELL}\n2, "1,5", NA\n3, +3, 007\n',
     "typed.csv": f'id, "rating", text\n1, 4, {CELL}\n2, "1,5", NA\n3, +3, 007\n',
     "joined.tsv": f"text\trating\n{CELL}\t4\n\ufefftext\trating\nNA\t1.5\n007\t3\n",
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, OBJECTS)),
@@ -74,6 +75,8 @@ def test_a_record_knows_the_line_it_starts_on():
         ("a.json", '["fine"]'.encode("utf-16"), ":1: the text is not UTF-8"),
         ("a.txt", "fine".encode("utf-16-le"), ":1: the text holds a NUL"),
         ("a.csv", "review,stars\nfine,4\n", ":1: no header"),
+        ("a.csv", 'body,type\nHi,photo\n"Well, hello",text\n,text\nBye,link\n', ":1: no header"),
+        ("a.csv", 'body,type\n"Its last word is\ntext",photo\nBye,link\n', ":1: no header"),
         ("a.csv", "text,Text\na,b\n", ":1: two columns are named 'text'"),
         ("a.csv", "prompt,response,\nWell, why?,Because\n", ":2: 3 cells under 2 columns"),
         ("a.csv", 'text,rating\nfine,4\n"open,3\nnext,2\n', ":3: a quote is out of place"),
@@ -128,6 +131,8 @@ def test_rows_with_an_empty_text_are_skipped_and_counted(content):
 def test_a_cell_that_spells_a_field_is_no_header():
     assert [r.prompt for r in read("a.csv", "prompt\ntext\nWell, prompt, then\n")] == ["text", "Well, prompt, then"]
     assert values(read("a.csv", "text,rating,kind\nquestion,4,answer\n")) == [("question", 4)]
+    assert len(read("a.csv", "text\nOne\nTwo\nquestion, answer, repeat\nFour\n")) == 4
+    assert len(read("a.csv", "Ticket ID,Text,Kind,Channel\n1,Slow,bug,mail\n2,How?,question,text\n")) == 2
     assert len(read("a.txt", "Question, then, is this\n[a] {b}\nAnswer\n")) == 3
 
 
@@ -248,3 +253,25 @@ def test_a_small_parquet_file_that_unpacks_past_the_limit_is_refused_before_it_i
         read_records("a.parquet")
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
     assert peak < 9_000_000
+
+
+def test_parquet_rows_that_repeat_one_text_count_towards_the_limit_on_packing(monkeypatch):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr(tables, "MAX_DOCUMENT", 4_000_000)
+    column = arrow.DictionaryArray.from_arrays([0] * 5000, ["a" * 9000])
+    parquet.write_table(arrow.table({"text": column}), "a.parquet", compression="zstd", store_schema=False)
+    with pytest.raises(ValueError, match=r"^a\.parquet:448: .* packed 500 to 1 at most"):
+        read_records("a.parquet")
+
+
+def test_a_corpus_with_a_title_and_a_bad_first_row_is_refused():
+    Path("a.csv").write_text("My corpus\ntext,rating\na,b,c\n" + "fine,1\n" * 99)
+    with pytest.raises(ValueError, match=r"a\.csv:3: 3 cells under 2 columns"):
+        load_corpus("a.csv", ByteTokenizer())
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.1", "a.json.txt"])
+def test_json_lines_under_another_suffix_earn_a_warning_as_a_corpus(name, capsys):
+    Path(name).write_text('{"text": "a"}\n' * 99)
+    load_corpus(name, ByteTokenizer())
+    assert "looks like JSON lines" in capsys.readouterr().err

@@ -138,6 +138,7 @@ def test_choices_are_read_as_they_are_published(evaluate):
     assert evaluate([{"ctx": q, "endings": c, "label": str(g)} for q, c, g in rows]) == expected
     assert evaluate([{"Question": q, "Choices": c, "Answer": "ABC"[g]} for q, c, g in rows]) == expected
     assert evaluate([{"prompt": q, "options": c, "answer": c[g]} for q, c, g in rows]) == expected
+    assert evaluate([{"question": q, **dict(zip("ABC", c)), "answer": "ABC"[g]} for q, c, g in rows]) == expected
     piqa = [{"goal": q, "sol1": c[0], "sol2": c[1], "label": g % 2} for q, c, g in rows]
     assert evaluate(piqa) == evaluate([{"query": q, "choices": c[:2], "gold": g % 2} for q, c, g in rows])
 

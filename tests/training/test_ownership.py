@@ -59,11 +59,11 @@ def test_files_of_the_users_outlast_saves_whenever_they_came(config, tmp_path, m
     for name in ("curves.png", "step-2/config.json"):
         (run / name).write_text("mine")
     pretrain(config(stop_after=2, keep=1))
-    for name in ("config.toml", "summary.json", "model/README.md", "state/notes.txt"):
+    for name in ("config.toml", "summary.json", "model/README.md", "model/tokenizer.json", "state/notes.txt"):
         (run / name).write_text("mine")
     mine = {path: text for path, text in contents(run).items() if text == b"mine"}
     pretrain(config(resume=True, keep=1, save_every=4))
-    assert len(mine) == 6 and mine.items() <= contents(run).items()
+    assert len(mine) == 7 and mine.items() <= contents(run).items()
     assert sorted(path.name for path in run.glob("*-2.*")) == ["config-2.toml", "curves-2.png", "summary-2.json"]
     main(["compare", str(run)])
     assert json.loads(capsys.readouterr().out)["status"] == "finished"

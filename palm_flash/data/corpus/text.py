@@ -12,6 +12,7 @@ from palm_flash.data.cache import CHUNK_BYTES
 from palm_flash.data.corpus.documents import END, Form, Reading, prepare
 from palm_flash.data.corpus.splits import Layout, character_start, even_cuts, layout
 from palm_flash.data.files import File
+from palm_flash.data.tables import TABLES
 from palm_flash.data.terminal import warn
 from palm_flash.data.tokenizer import END_TOKENS, ByteTokenizer, Tokenizer
 
@@ -67,7 +68,7 @@ def open_text(
     if (size := path.stat().st_size) == 0:
         raise ValueError(f"the corpus {name} is empty; give a file or folder that holds text")
     if form != "tokens" and not (reading.raw or reading.separator):
-        _hint(name, path, form)
+        _hint(name, path, form == "plain" and all(part.suffix not in TABLES for part in files))
     if form == "tokens":
         if tokenizer is None:
             raise ValueError(f"{name} holds token ids; give the text that they were made from")
@@ -102,7 +103,7 @@ def _check_ids(file: File, dtype: np.dtype) -> None:
         raise ValueError(f"{file.name} holds ids wider than this tokenizer's {dtype.name}; save them as {dtype.name}")
 
 
-def _hint(name: str, path: Path, form: Form) -> None:
+def _hint(name: str, path: Path, is_named_as_text: bool) -> None:
     """Point out a text whose start shows that it is not being read as what it is."""
     with path.open("rb") as file:
         head = file.read(4 * CHUNK_BYTES)
@@ -111,5 +112,5 @@ def _hint(name: str, path: Path, form: Form) -> None:
     markers += [text for text in END_TOKENS if re.search(re.escape(text.encode()) + rb"\r?\n", head)]
     if markers:
         warn(f"{name} holds {markers[0]}, which is read as text; --separator '{markers[0]}' makes it the end token")
-    elif form == "plain" and ".json" not in name.lower() and re.match(rb'\{[^\n]*"text": ?"[^\n]*\}\r?\n\{', head):
+    elif is_named_as_text and re.match(rb'\{[^\n]*"text": ?"[^\n]*\}\r?\n\{', head):
         warn(f"{name} looks like JSON lines, and is read as plain text; name it .jsonl, or add --raw")

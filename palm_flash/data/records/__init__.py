@@ -154,6 +154,8 @@ def _read(path: str, rows: Rows, chosen: dict[str, str], replies: bool, skip: Co
     records, empty, used, keys, notes = [], [], dict[str, str](), set[str](), dict[str, str]()
     for (where, row), found in zip(rows, matched):
         used |= {name: field for field, name in found.items()}
+        if "winner" in found:  # which of the two is chosen differs from row to row
+            used |= dict.fromkeys((found["chosen"], found["rejected"]), "reply")
         if _is_empty(row, found, replies):
             empty.append(int(where.rpartition(":")[2]))
             continue
@@ -201,6 +203,8 @@ def _record(
         fields = cells.without(fields, marks)
     if "input" in fields and (fields.keys() & {"prompt", "instruction"} or cells.is_texts(fields["input"])):
         fields["input"] = cells.passage(found["input"], fields["input"])
+    if "instruction" in fields and "choices" not in skip and (letters := cells.lettered(row)):
+        columns["choices"] = [columns.pop(name) for name in letters if name in columns]
     beside = [name for name in columns if field_name(name) in BESIDE and field_name(name) not in skip]
     for name in sorted(beside, key=lambda name: BESIDE.index(field_name(name))):
         if leftovers.join_to_question(fields, name, cells.unpacked(columns[name]), replies):

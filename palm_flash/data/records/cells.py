@@ -8,6 +8,7 @@ import string
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
+from itertools import takewhile
 from numbers import Real
 from typing import Any
 
@@ -89,6 +90,12 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, list) and any(map(holds_messages, value))
 
 
+def is_chat(value: Any) -> bool:
+    with suppress(ValueError):
+        return not isinstance(value, str) and bool(messages(value, []))
+    return False
+
+
 def ranked(row: Mapping[str, Any], found: Mapping[str, str]) -> list[str]:
     """The columns of two numbered replies, the better first. The verdict gives its number, as 2 does for output_2."""
     names, verdict = [found["chosen"], found["rejected"]], row[found["winner"]]
@@ -113,14 +120,30 @@ def answer_index(answer: Any, choices: list[str], labels: Any = None) -> int:
         found = {index for index in range(len(choices)) if index == answer and not isinstance(answer, bool)}
     if len(found) != 1:
         cause = "is ambiguous" if found else "is none of the choices"
-        raise ValueError(f"the answer {reprlib.repr(answer)} {cause}; give a number from 0 to {len(choices) - 1}")
+        advice = f"give its letter, or in JSON a number from 0 to {len(choices) - 1} without quotes"
+        raise ValueError(f"the answer {reprlib.repr(answer)} {cause}; {advice}")
     return found.pop()
 
 
 def choice(answer: Any, choices: list[str]) -> Any:
     """The text of the choice that an index or a letter stands for. Any other answer is a reply as it is."""
-    is_index = type(answer) is int or (isinstance(answer, str) and re.fullmatch(r"[0-9A-Z]", answer))
-    return choices[answer_index(answer, choices)] if is_index and answer not in choices else answer
+    is_index = type(answer) in (int, float) or (isinstance(answer, str) and re.fullmatch(r"[0-9A-Z]", answer))
+    return choices[answer_index(answer, choices)] if is_index else answer
+
+
+def choice_list(value: Any) -> Any:
+    """A cell of choices as a list, in which numbers are texts. Anything else stays as it is."""
+    if isinstance(value := unpacked(value), str) and value.startswith(("['", '["')):
+        raise ValueError("the choices are a list as Python prints it; write it as JSON, or save the rows as JSON lines")
+    return [str(item) if type(item) in (int, float) else item for item in value] if isinstance(value, list) else value
+
+
+def lettered(row: Mapping[str, Any]) -> list[str]:
+    """The columns A, B, ... that hold the choices, as in MMLU. They count only if the answer names one of them."""
+    names = {field_name(name): name for name, value in row.items() if value not in (None, "")}
+    letters = "".join(takewhile(names.__contains__, string.ascii_lowercase))
+    is_named = len(letters) > 1 and row.get(names.get("answer", "")) in tuple(letters.upper())
+    return [names[letter] for letter in letters] if is_named else []
 
 
 def history(value: Any, others: Others) -> list[Message]:

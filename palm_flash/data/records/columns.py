@@ -8,7 +8,8 @@ from palm_flash.data.tables import KNOWN, NAMES, field_name
 ASKING = ("prompt", "instruction", "input", "messages")  # the fields that may hold a question
 ANSWERS = ("solution", "answer", "ground_truth", "reference", "target")  # as often for a reward to check as to learn
 PASSAGES = (*NAMES["input"], "passage", "article")
-BESIDE = (*NAMES["instruction"], *PASSAGES, "choices", "options")  # beside a question, these columns are part of it
+CHOICES = ("choices", "options")
+BESIDE = (*NAMES["instruction"], *PASSAGES, *CHOICES)  # beside a question, these columns are part of it
 NUMBERED = re.compile(r"(response|completion|output|answer|reply|summary)[ _-]?([012ab])")  # as in output_1, output_2
 VERDICTS = ("label", "preference", "winner")  # say which of two numbered replies is the better
 
@@ -16,6 +17,8 @@ VERDICTS = ("label", "preference", "winner")  # say which of two numbered replie
 def parse_columns(columns: str | Iterable[str] | None, fields: Mapping[str, Sequence[str]] = NAMES) -> dict[str, str]:
     """FIELD=COLUMN words as {column: field}. The fields `unused` and `passage` may be given for several columns."""
     chosen: dict[str, str] = {}
+    if isinstance(columns, Mapping):
+        columns = [f"{field}={column}" for field, column in columns.items()]
     for word in [columns] if isinstance(columns, str) else columns or ():
         name, _, column = map(field_name, word.partition("="))
         field = next((field for field, names in fields.items() if name in names), name)

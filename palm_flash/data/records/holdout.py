@@ -8,23 +8,37 @@ from palm_flash.data.records.shapes import Record
 
 MIN_GREETINGS = 5
 
+Splits = tuple[list[Record], list[Record]]  # (train, valid)
 
-def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """(train, valid), with about `fraction` of the records in valid and no prompt on both sides.
 
-    Dialogues with the same first message stay in the same split. If that message is very common, such as "Hi", they
-    are grouped by their whole prompt instead.
-    """
+def hold_out(records: list[Record], fraction: float, seed: int) -> Splits:
+    """(train, valid), with about `fraction` of the records in valid and no prompt on both sides."""
+    return hold_out_each([records], fraction, seed)[0]
+
+
+def hold_out_each(
+    sources: list[list[Record]], fraction: float, seed: int, splits_greetings: bool = True
+) -> list[Splits]:
+    """Each source's splits. A prompt that one source holds out is held out in all, or it would be trained on."""
+    topics = [_topics(records, fraction) if splits_greetings else list(map(opening, records)) for records in sources]
+    held = set().union(*(_held_topics(each, fraction, seed) for each in topics))
+    splits = [_split(records, each, held) for records, each in zip(sources, topics)]
+    if spent := [valid[0].where for train, valid in splits if not train]:
+        raise ValueError(f"{spent[0]}: every prompt of this source is held out by another; use --valid")
+    return splits
+
+
+def _topics(records: list[Record], fraction: float) -> list[str]:
+    """Dialogues are grouped by their first message, or by their whole prompt if that is very common, such as "Hi"."""
     topics = list(map(opening, records))
     sizes, common = Counter(topics), min(max(2 * (fraction * len(records)), MIN_GREETINGS), len(records))
-    topics = [(r.prompt or topic) if sizes[topic] >= common else topic for r, topic in zip(records, topics)]
-    return by_topic(records, topics, fraction, seed)
+    return [(r.prompt or topic) if sizes[topic] >= common else topic for r, topic in zip(records, topics)]
 
 
-def by_topic(records: list[Record], topics: list[str], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
+def _held_topics(topics: list[str], fraction: float, seed: int) -> set[str]:
     if not 0 < fraction < 1:
         raise ValueError(f"the fraction to hold out is {fraction}; give one between 0 and 1")
-    sizes, wanted = Counter(topics), fraction * len(records)
+    sizes, wanted = Counter(topics), fraction * len(topics)
     if len(sizes) < 2:
         raise ValueError(
             f"holding out needs 2 different prompts and the data has {len(sizes)}; add more or use --valid"
@@ -36,7 +50,10 @@ def by_topic(records: list[Record], topics: list[str], fraction: float, seed: in
         if sizes[topic] < 2 * wanted and len(held) < len(sizes) - 1:  # taking it comes closer to the fraction
             held.add(topic)
             wanted -= sizes[topic]
-    held = held or {min(order, key=sizes.__getitem__)}
+    return held or {min(order, key=sizes.__getitem__)}
+
+
+def _split(records: list[Record], topics: list[str], held: set[str]) -> Splits:
     train = [record for record, topic in zip(records, topics) if topic not in held]
     return train, [record for record, topic in zip(records, topics) if topic in held]
 

@@ -12,13 +12,16 @@ from typing import Any
 
 from palm_flash.data import chat
 from palm_flash.data.records import cells
-from palm_flash.data.records.columns import ASKING, BESIDE, PASSAGES, flag
+from palm_flash.data.records.columns import ANSWERS, ASKING, BESIDE, CHOICES, NUMBERED, PASSAGES, flag
 from palm_flash.data.records.shapes import Record
 from palm_flash.data.tables import NAMES, field_name
 
 LONG_TEXT = 100  # characters
-LINKS = {"parent", "parent_id", "parent_message_id", "reply_to", "in_reply_to"}  # columns that point to another row
+LINK = re.compile(r"(parent|(in_?)?reply_?to)(\w*id)?")  # a column that points to another row
+SPEAKERS = (*chat.ROLE_KEYS, "speaker", "sender")
 SPELLED_END = re.compile(r"<\|endoftext\|>|(<\|\w*(end|eot|eos)\w*\|>|</s>|<eos>|\[EOS\])\s*$", re.IGNORECASE)
+
+UNKNOWN_MARK = "is a mark that is not understood; give 'weight' 1 or 0 to say whether a message is learned"
 
 # Words in a name. They never choose a column, and only show that leaving it out would be a mistake.
 MARKS = {*chat.WEIGHT_KEYS, "learn", "mask", "masked", "ignore", "skip", "rank", "parent", "replies"}
@@ -49,14 +52,17 @@ def long_text_warning(where: str, name: str, otherwise: str) -> str:
 def join_to_question(fields: dict[str, Any], name: str, value: Any, replies: bool) -> bool:
     """Make a passage or a list of choices part of the question beside it, unless the question already holds it."""
     asked = [fields[field] for field in ASKING if field in fields]
+    is_question = "instruction" in fields or "input" in fields
+    if is_question and field_name(name) in CHOICES:
+        value = cells.choice_list(value)
+        if cells.is_texts(value) and "response" in fields:
+            fields["response"] = cells.choice(fields["response"], value)
     is_text = isinstance(value, str) or cells.is_texts(value)
     if not (is_text and asked and isinstance(asked[0], str) and lacks("\n".join(cells.texts(asked)), value)):
         return False
     text, is_passage = cells.passage(name, value), field_name(name) in PASSAGES
-    if "instruction" in fields or "input" in fields:
+    if is_question:
         fields["input"] = "\n\n".join(filter(None, [fields.get("input"), text]))
-        if isinstance(value, list) and not is_passage and "response" in fields:
-            fields["response"] = cells.choice(fields["response"], value)
         return True
     sides = {type(fields[field]) for field in ("response", "chosen", "rejected") if field in fields}
     if is_passage and replies and sides == {str} and "prompt" in fields and chat.HEADS["user"] not in asked[0]:
@@ -74,11 +80,14 @@ def review(
     if columns or keys:
         whole = f"{record.prompt}{record.response or ''}{record.rejected or ''}{chat.as_text(record.follow_up)}"
         _check_links(columns, found)
+        if replies:
+            _check_verdicts(record, columns, found)
         _check_gaps(record, whole, columns, found, replies)
         for name, value in (*columns.items(), *keys):
             if (replies or field_name(name) in PASSAGES) and is_long_and_lost(whole, value):  # the rest is for rewards
                 yield name, long_text_warning(record.where, name, "name its field with --columns")
-    for reply in filter(None, (record.response, record.rejected)):
+    earlier = (message.content for message in record.context if message.learned)
+    for reply in filter(None, (*earlier, record.response, record.rejected)):
         if end := SPELLED_END.search(reply[-40:]):
             cause = f"the reply ends with {end[0].strip()}, which is learned as letters and not as the end token"
             yield "the end", f"{record.where}: {cause}; remove it, since every reply is given the end token"
@@ -90,10 +99,10 @@ def review(
 def unknown_row(row: Mapping[str, Any]) -> ValueError:
     """The error for a row in which no column has a known name."""
     texts = [name for name, value in row.items() if isinstance(value, str) and _words(name)]
-    chats = [name for name, value in row.items() if cells.holds_messages(value)]
-    asking = [name for name in _named(texts, QUESTION) if name not in _named(texts, REPLY)]
+    chats = [name for name, value in row.items() if cells.is_chat(value)]
+    asking = [name for name in _named(texts, QUESTION - {"system"}) if name not in _named(texts, REPLY)]
     advice = "FIELD=COLUMN"
-    if len(texts) + len(chats) == 1:
+    if len(texts) + len(chats) == 1 and not _named(texts, ANSWERS):  # an answer has a question somewhere
         advice = flag("text", *texts) if texts else flag("messages", *chats)
     elif len(texts) == 2 and len(asking) == 1:
         advice = f"{flag('prompt', asking[0])} {flag('response', *set(texts) - set(asking))}"
@@ -107,8 +116,8 @@ def _check_key(key: str, value: Any, replies: bool) -> None:
     """Refuse a key of a message that holds further messages, or that may say how the message is to be learned."""
     if cells.holds_messages(value):
         cause = "holds further messages, and a tree of replies is not read; write each path as a chat of its own"
-    elif replies and _named([key], MARKS):
-        cause = "is a mark that is not understood; give 'weight' 1 or 0 to say whether a message is learned"
+    elif replies and _named([key], {*MARKS, "label"}):
+        cause = UNKNOWN_MARK
     else:
         return
     raise ValueError(f"a message's {key!r} {cause}, or leave it out with --columns {flag('unused', key)}")
@@ -116,12 +125,25 @@ def _check_key(key: str, value: Any, replies: bool) -> None:
 
 def _check_links(columns: dict[str, Any], found: Mapping[str, str]) -> None:
     for name, value in columns.items():
-        is_turn = field_name(name) in cells.ROLE_KEYS and "text" in found and field_name(str(value)) in cells.ROLES
-        if is_turn or (field_name(name) in LINKS and value not in (None, "")):
+        is_turn = field_name(name) in SPEAKERS and "text" in found and field_name(str(value)) in cells.ROLES
+        if is_turn or (LINK.fullmatch(field_name(name)) and value not in (None, "")):
             raise ValueError(
                 f"{name!r} makes this row one turn of a longer conversation, and rows are not joined; write each "
                 f"conversation as 'messages', or read each row by itself with --columns {flag('unused', name)}"
             )
+
+
+def _check_verdicts(record: Record, columns: dict[str, Any], found: Mapping[str, str]) -> None:
+    """Refuse a list of marks beside a chat, and a pair whose sides only say which of two other columns won."""
+    for name in _named(columns, MARKS) if "messages" in found else ():
+        if isinstance(marks := cells.unpacked(columns[name]), list) and 0 in marks:
+            raise ValueError(f"{name!r} {UNKNOWN_MARK}, or leave it out with --columns {flag('unused', name)}")
+    numbers = {spelled[2] for name in columns if (spelled := NUMBERED.fullmatch(field_name(name)))}
+    if "rejected" in found and {field_name(str(record.row[found[side]])) for side in ("chosen", "rejected")} <= numbers:
+        flags = f"{flag('label', found['chosen'])} {flag('unused', found['rejected'])}"
+        raise ValueError(
+            f"{found['chosen']!r} names one of two replies, and is no reply itself; give --columns {flags}"
+        )
 
 
 def _check_gaps(record: Record, whole: str, columns: dict[str, Any], found: Mapping[str, str], replies: bool) -> None:
@@ -183,4 +205,4 @@ def _words(name: str) -> frozenset[str]:
     """A name whole and in parts, with their singulars. One that is only about a text has none."""
     parts = [field_name(name), *map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))]
     singulars = [part.removesuffix("s") for part in parts]
-    return frozenset(() if singulars[-1] in ABOUT and name not in LINKS else parts + singulars)
+    return frozenset(() if singulars[-1] in ABOUT and not LINK.fullmatch(name) else parts + singulars)

@@ -83,6 +83,10 @@ def build(where: str, fields: dict[str, Any], others: cells.Others, as_chat: boo
         prompt = asked
 
     opening = cells.history(fields.get("history"), others)
+    if "messages" in fields and names == ("response",) and prompt[-1].role == "assistant":  # only a prompt is continued
+        if isinstance(sides[0], str) and sides[0].strip() != prompt[-1].content.strip():
+            raise ValueError("the messages end with a reply, and the response is another; keep one of the two")
+        sides = [] if isinstance(sides[0], str) else sides
     if not sides:
         last = max((i for i, m in enumerate(prompt) if m.role == "assistant" and "messages" in fields), default=-1)
         if last < 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 from palm_flash.data import chat, records
 from palm_flash.data.files import Source, arguments
-from palm_flash.data.records import ASSISTANT, Columns, Record, RecordFile, cells, holdout
+from palm_flash.data.records import ASSISTANT, Columns, Record, RecordFile, cells
 from palm_flash.data.records.columns import parse_columns
 from palm_flash.data.records.shapes import split_shared
 from palm_flash.data.tables import at, field_name
@@ -30,11 +30,6 @@ def read_file(path: Source, columns: Columns = (), replies: bool = True) -> Reco
         raise ValueError(f"{name} holds no records; give at least one")
     used = {column: field for column, field in fields.items() if field in FIELDS}
     return RecordFile(name, found, used, [column for column in fields if column not in used], [])
-
-
-def hold_out(records: list[Record], fraction: float, seed: int) -> tuple[list[Record], list[Record]]:
-    """Dialogues went by their first question, however common it was."""
-    return holdout.by_topic(records, list(map(holdout.opening, records)), fraction, seed)
 
 
 def encode(

@@ -14,10 +14,11 @@ from palm_flash.data.examples import Example, encode_batch, encode_prompt
 from palm_flash.data.files import Source, arguments, short_name
 from palm_flash.data.order import Mix
 from palm_flash.data.records import Record, RecordFile
+from palm_flash.data.records.holdout import Splits, hold_out_each
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.palm import PaLM
 from palm_flash.runs.folder import stored_progress
-from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, fingerprint, say
+from palm_flash.tasks.shared.tuning import TuneConfig, check_can_stop, check_uses_template, fingerprint, say
 from palm_flash.waiting import waiting_for
 
 Encoder = Callable[[list[Record], Tokenizer, int, int], list[list[Example]]]  # given seq_len and the chat layout
@@ -69,12 +70,12 @@ def load_dataset(
     if config.valid and not valid:
         valid = reader.read_file(config.valid, config.columns, replies)
     if isinstance(path, RecordFile):
-        return loader.load(path.path, path, valid)
+        return loader.load([path], valid)[0]
     if not mix:
-        dataset = loader.load(short_name(path), reader.read_file(path, config.columns, replies), valid)
+        (dataset,) = loader.load([reader.read_file(path, config.columns, replies)], valid)
+        dataset = replace(dataset, name=short_name(path))
         return _with_stored_hash(dataset, path, loader) if reader is records else dataset
-    files = records.read_sources(arguments(path), config.columns)
-    parts = [loader.load(file.path, file, valid) for file in files]
+    parts = loader.load(records.read_sources(arguments(path), config.columns), valid)
     if len({len(part.train[0].responses) for part in parts}) > 1:
         raise ValueError("only some of the sources hold pairs; give --mix either pairs or ratings")
     held = parts[:1] if valid else parts  # all share the one --valid
@@ -92,7 +93,7 @@ def _with_stored_hash(dataset: Dataset, path: Source, loader: "_Loader") -> Data
         return dataset
     read = partial(records.read_file_as_version_2, columns=config.columns, replies=loader.replies)
     with suppress(ValueError), redirect_stderr(io.StringIO()):
-        if loader.load(dataset.name, read(path), read(config.valid) if config.valid else None).sha256 == stored:
+        if loader.load([read(path)], read(config.valid) if config.valid else None)[0].sha256 == stored:
             dataset = replace(dataset, sha256=stored)
     if dataset.sha256 == stored:
         say(f"warning: {dataset.name} is now read more completely than when {out} began; the run goes on with that")
@@ -101,7 +102,7 @@ def _with_stored_hash(dataset: Dataset, path: Source, loader: "_Loader") -> Data
 
 @dataclass
 class _Loader:
-    """Turns one source's records into a `Dataset`, and says what became of them."""
+    """Turns each source's records into a `Dataset`, and says what became of them."""
 
     palm: Pretrained
     config: TuneConfig
@@ -111,15 +112,21 @@ class _Loader:
     without: Collection[str]
     replies: bool
 
-    def load(self, name: str, file: RecordFile, valid: RecordFile | None) -> Dataset:
-        config, files = self.config, [file] if valid is None else [file, valid]
-        splits = [self._records(each) for each in files]
-        unlearned = sum(len(each.records) for each in files) - sum(map(len, splits))
-        if valid is None:
-            reader = v1 if self.layout == v1.LAYOUT else records
-            splits = list(reader.hold_out(splits[0], config.valid_share, config.train.seed))
-        elif (splits[0][0].rejected is None) != (splits[1][0].rejected is None):
+    def load(self, files: list[RecordFile], valid: RecordFile | None) -> list[Dataset]:
+        config, kept = self.config, [self._records(file) for file in files]
+        if valid is None:  # version 1 grouped dialogues by their first question, however common it was
+            splits = hold_out_each(kept, config.valid_share, config.train.seed, self.layout != v1.LAYOUT)
+        else:
+            held = self._records(valid)
+            splits = [(train, held) for train in kept]
+        return [self._dataset(file, valid, each) for file, each in zip(files, splits)]
+
+    def _dataset(self, file: RecordFile, valid: RecordFile | None, splits: Splits) -> Dataset:
+        config = self.config
+        unlearned = len(file.records) + (len(valid.records) if valid else 0) - sum(map(len, splits))
+        if valid and (splits[0][0].rejected is None) != (splits[1][0].rejected is None):
             raise ValueError(f"only one of {file.path} and {valid.path} holds pairs; use pairs in both or in neither")
+        check_uses_template(self.palm.tokenizer, file.records)
         names = file.path, valid.path if valid else f"the held-out part of {file.path}"
         groups = [self._examples(split, name) for split, name in zip(splits, names)]
 
@@ -136,7 +143,7 @@ class _Loader:
                 "sft --chat-layout 2 changes it"
             )
         train, held = ([example for examples in group for example in examples] for group in groups)
-        return Dataset(name, train, held, counts, self._hash(train, held))
+        return Dataset(file.path, train, held, counts, self._hash(train, held))
 
     def _records(self, file: RecordFile) -> list[Record]:
         say(file.describe(self.without, "unused" if self.replies else "for reward functions"))

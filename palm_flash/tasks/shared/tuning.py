@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from palm_flash.checkpoint.building import flat
 from palm_flash.checkpoint.folder import read_model
 from palm_flash.checkpoint.pretrained import Model, Pretrained
 from palm_flash.data import chat, v1
+from palm_flash.data.records import Record
 from palm_flash.data.records.columns import parse_columns
 from palm_flash.data.tokenizer import Tokenizer
 from palm_flash.distributed import world
@@ -149,6 +150,14 @@ def check_can_stop(palm: PaLM, config: TuneConfig) -> None:
     """Where policy and reference share the embedding, the end token's row has to stay as it is."""
     if config.lora and palm.metadata.get("end_token_trained") is False:
         say("warning: the model's end token is untrained, and adapters will not teach it to stop; run sft first")
+
+
+def check_uses_template(tokenizer: Tokenizer | None, records: Iterable[Record]) -> None:
+    """A chat model answers a question only inside its template. Given it as plain text, it continues the text."""
+    plain = next((record for record in records if record.prompt and not record.is_chat), None)
+    if plain and tokenizer and "chat_template" in tokenizer.config:
+        cause = f"{plain.where} is a plain prompt, so the model's chat template is not applied to it"
+        say(f"warning: {cause}; if it is a question for the assistant, add --columns instruction=prompt")
 
 
 def fingerprint(model: Pretrained) -> str:
