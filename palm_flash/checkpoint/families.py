@@ -132,6 +132,9 @@ def from_config(given: dict[str, Any]) -> PaLMConfig:
         raise ValueError(f"its model_type is {name!r}, and the ones that palm-flash takes are {', '.join(FAMILIES)}")
     rope = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
     kind = rope.pop("rope_type", rope.pop("type", "default"))
+    for key in {*SCALINGS["llama3"]} & rope.keys():
+        if given.get(key) not in (None, rope[key]):  # versions of transformers differ in which of the two counts
+            raise ValueError(f"it has {key}={given[key]!r:.40}, and {rope[key]!r:.40} in its rope_scaling; keep one")
     theirs = family.defaults | {key: value for key, value in (given | rope).items() if value is not None}
     if theirs.get("use_sliding_window") is False:
         theirs.pop("sliding_window", None)

@@ -25,7 +25,9 @@ def locate(source: str | Path) -> Path:
     match = re.fullmatch(r"((\w[\w.-]*)/\w[\w.-]*)((?:/\w[\w.-]*)*)", source) if isinstance(source, str) else None
     # runs/typo and weights/palm.pt are mistaken paths, which should not be sent anywhere.
     if match is None or Path(match[2]).exists() or match[1].endswith(FILE_SUFFIXES):
-        raise FileNotFoundError(f"{source} does not exist; give a run folder, a model folder, a file or a Hub id")
+        raise FileNotFoundError(
+            f"{source} does not exist; give a run folder, a model folder, a file or a Hub id (OWNER/NAME)"
+        )
     repository, inside = match[1], f"{match[3]}/"[1:]
     if match[3].endswith(FILE_SUFFIXES):
         return hub_file(repository, match[3][1:])

@@ -33,6 +33,8 @@ def plain_key(key: str) -> str:
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
+    if path.suffix.lower() in (".gguf", ".json"):
+        raise ValueError(f"a model is not read from a {path.suffix} file such as {path}; give the model's folder")
     if path.suffix == ".safetensors":
         loaded = {key: tensor.clone() for key, tensor in read_tensors(path).items()}
     else:

@@ -102,7 +102,8 @@ def _bits(
         raise ValueError("--by and --delimiter are for a benchmark's records; name their fields with --columns")
     if flags.default_context:
         warn("--default-context is not used: this data is a text, and not a benchmark's records")
-    text = getattr(read_corpus(name, files, tokenizer, flags.reading), flags.split)
+    is_split = flags.split != "whole"  # a boundary between splits may fall inside a word, and change its tokens
+    text = getattr(read_corpus(name, files, tokenizer, flags.reading, held_out=is_split), flags.split)
     if not text.num_bytes:
         raise ValueError(f"--split {flags.split} holds no text; give more text, or use --split whole")
     length = min(length, len(text.tokens))  # the rest would be padding

@@ -13,6 +13,7 @@ from palm_flash.cli.flags import parse
 from palm_flash.layers.config import check_range
 from palm_flash.palm import PaLM
 from palm_flash.runs.folder import trained_length
+from palm_flash.runs.ownership import has_checkpoint
 from palm_flash.tasks.shared.loading import load_for_text
 from palm_flash.waiting import waiting_for
 
@@ -58,10 +59,16 @@ def run_export(args: list[str]) -> None:
 def _runs(source: str) -> list[dict[str, Any]]:
     """The summaries of the run in `source` and of the runs that it went on from, earliest first."""
     runs: list[dict[str, Any]] = []
-    while source and (path := Path(source).expanduser() / "summary.json").is_file():
-        if (summary := read_json(path)) in runs or not isinstance(summary.get("config"), dict):
-            break
+    folder = Path(source).expanduser().absolute()
+    while True:
+        folder = folder.parent if folder.name == "model" and has_checkpoint(folder.parent) else folder
+        summary = read_json(path) if (path := folder / "summary.json").is_file() else {}
+        if summary in runs or not isinstance(config := summary.get("config"), dict):
+            return runs
         runs.insert(0, summary)
-        start = summary["config"].get("start_from") or summary["config"].get("model")
-        source = start if isinstance(start, str) else ""  # in pretraining, "model" holds the shape
-    return runs
+        if not isinstance(start := config.get("start_from") or config.get("model"), str) or not start:
+            return runs  # in pretraining, "model" holds the shape
+        # Both paths were typed in the same working folder, which shows if the run still lies where it was written.
+        out = Path(config.get("train", {}).get("out") or "").parts
+        is_in_place = out and folder.parts[-len(out) :] == out and not Path(*out).is_absolute()
+        folder = (folder.parents[len(out) - 1] if is_in_place else Path.cwd()) / Path(start).expanduser()

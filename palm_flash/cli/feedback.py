@@ -24,7 +24,7 @@ from palm_flash.tasks.labels import Labels
 from palm_flash.tasks.rl.prompts import columns_of
 from palm_flash.tasks.rl.scoring import Scorer
 from palm_flash.tasks.shared.loading import saved_class
-from palm_flash.tasks.shared.tuning import say
+from palm_flash.tasks.shared.tuning import check_uses_template, say
 
 ATTEMPTS = 4  # to sample two different responses
 QUESTION = "Which is better? a, b, t (tie), s (skip) or q (quit): "
@@ -44,8 +44,9 @@ class Comparing(SamplingFlags):
         say(file.describe(("response",)))
         return file.records
 
-    def open(self, model: str) -> tuple[PaLM, torch.autocast]:
+    def open(self, model: str, records: list[Record]) -> tuple[PaLM, torch.autocast]:
         palm, _, autocast = replace(self, model=model, model_class=saved_class(model) and self.model_class).load()
+        check_uses_template(palm.tokenizer, records)
         return palm, autocast
 
     def respond(self, palm: PaLM, records: list[Record], **options: Any) -> list[dict[str, Any]]:
@@ -88,7 +89,8 @@ class Label(Comparing):
 
 def run_judge(args: list[str]) -> None:
     flags = parse(Judge, args, "judge")
-    records, models = flags.records(), [flags.open(model) for model in (flags.model, flags.against)]
+    records = flags.records()
+    models = [flags.open(model, records) for model in (flags.model, flags.against)]
     options: dict[str, Any] = {"columns": columns_of(records), "messages": flags.reward_messages, "flag": "--judge"}
     scores, figures = [], []
     for palm, autocast in models:
@@ -119,7 +121,7 @@ def run_label(args: list[str]) -> None:
     flags = parse(Label, args, "label")
     records, labels = flags.records(), Labels(Path(flags.out).expanduser())
     waiting, generator = labels.unanswered(records), flags.generator()
-    models = [(name, *flags.open(name)) for name in (flags.model, flags.against) if name is not None]
+    models = [(name, *flags.open(name, records)) for name in (flags.model, flags.against) if name is not None]
     order, counts = random.Random(flags.seed), {"pairs": 0, "ties": 0, "skipped": 0}
     say(f"{len(waiting)} of {len(records)} prompts are still to be answered.")
     for number, record in enumerate(waiting, start=len(records) - len(waiting) + 1):

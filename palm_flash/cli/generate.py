@@ -11,6 +11,7 @@ from palm_flash.data.records import read_file
 from palm_flash.generation.text import prompt_tokens
 from palm_flash.layers.config import MAX_SIZE, check_range
 from palm_flash.tasks.complete import complete, default_length
+from palm_flash.tasks.shared.tuning import check_uses_template
 
 MAX_SAMPLES = 2**16  # of one prompt, which are drawn in one batch
 
@@ -61,6 +62,7 @@ def run_generate(args: list[str]) -> None:
     if file := flags.prompts is not None and read_file(flags.prompts, flags.columns, replies=False):
         print(file.describe(others="for reward functions" if flags.reward else "unused"), file=sys.stderr)
     palm, tokenizer, autocast = flags.load()
+    check_uses_template(tokenizer, file.records if file else ())
     ends, generator = flags.eos_token or None, flags.generator()
     with autocast:
         if file or flags.num_samples > 1 or flags.logprobs or flags.reward:

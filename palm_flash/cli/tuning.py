@@ -138,5 +138,6 @@ def _by_other_reward(flags: Score, records: list[Record], device: torch.device) 
     if (table := torch.cat(scores).view(len(records), -1)).isinf().any():
         raise ValueError(f"the reward {reward.name} is NaN or infinite; give a finite number or None for every row")
     say(f"{len(records)} records, {cut} texts truncated")
-    examples, margins = [Example(record, [], [], False) for record in records], (table[:, 0] - table[:, -1])
-    return table, {}, pair_accuracy(margins.nan_to_num(0), examples) if table.shape[1] == 2 else {}
+    margins = table[:, 0] - table[:, -1]  # a pair counts towards the accuracy only if both sides have a score
+    scored = [Example(record, [], [], False) for record, margin in zip(records, margins) if not margin.isnan()]
+    return table, {}, pair_accuracy(margins[~margins.isnan()], scored) if table.shape[1] == 2 and scored else {}

@@ -12,8 +12,9 @@ A public model may bring a chat template of its own. Its tokenizer carries that,
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +44,7 @@ WEIGHT_KEYS = (
 # The layouts of the templates that format version 2 exported, by the start of their SHA-256.
 EARLIER_TEMPLATES = {"09036cb33715bb90": 1, "d9997ed2d7e8a8eb": 2}
 BOS = "{{- bos_token }}"  # starts our template, for a model that expects that token
+PLACEHOLDER = "palm7flash7reply"  # a word that no template treats specially, and no text holds
 
 
 @dataclass(frozen=True)
@@ -121,33 +123,50 @@ def _pieces(messages: Messages, layout: int, as_prompt: bool) -> Iterator[tuple[
 
 
 def _by_template(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: bool) -> Encoded:
-    """A reply is learned from where the prompt for it ends, up to and with its stop token."""
-
-    def text_of(count: int, is_open: bool) -> str:
-        turns: list[tuple[str, str]] = []
-        for message in messages[:count]:
-            role, before = turns.pop() if turns and message.role == "text" else (message.role, "")
-            turns.append((role, before + message.content))
-        turns = [(role, tokenizer.escaped(content)) for role, content in turns]
-        goes_on = is_open and all(message.role == "text" for message in messages[count : count + 1])
-        begun = turns.pop()[1] if goes_on and turns and turns[-1][0] == "assistant" else ""
-        return render(tokenizer.config, turns, is_open) + begun
-
-    text = text_of(len(messages), as_prompt)
+    """A reply is learned from where it begins, up to and with its stop token."""
+    text = _rendered(messages, tokenizer, as_prompt)
     (ids, spans), stops = tokenizer.encode_spelled(text), tokenizer.stop_tokens
     marks = [False] * len(ids)
     for turn, message in enumerate(messages):
         if message.learned and not as_prompt:
-            end = len(text_of(turn + 1, False) if messages[turn + 1 :] else text)
-            # Many templates fail on no messages at all, so a reply that opens the chat is found by its text.
-            reply = tokenizer.escaped(message.content).strip()
-            prompt = text_of(turn, True) if turn else text[: text.rfind(reply, 0, end)]
-            begin = next((i for i, (a, b) in enumerate(zip(prompt, text)) if a != b), len(prompt))
+            begin = _reply_start(messages, turn, text, tokenizer)
+            end = len(_rendered(messages[: turn + 1], tokenizer) if messages[turn + 1 :] else text)
+            if "".join(tokenizer.escaped(message.content).split()) not in "".join(text.split()):
+                cause = "the model's chat template leaves out or rewrites part of a reply, such as its reasoning"
+                warnings.warn(f"{cause}, so that part is not learned; inspect shows what is", stacklevel=1)
             for place in (i for i, span in enumerate(spans) if span[1] > begin and span[0] < end):
                 marks[place] = True
                 if ids[place] in stops:
                     break
     return ids, marks
+
+
+def _rendered(messages: Messages, tokenizer: SubwordTokenizer, as_prompt: bool = False) -> str:
+    """The template's text. A prompt that ends inside the assistant's message is cut off there."""
+    turns: list[tuple[str, str]] = []
+    for message in messages:
+        role, before = turns.pop() if turns and message.role == "text" else (message.role, "")
+        turns.append((role, before + message.content))
+    if as_prompt and turns[-1][0] == "assistant":
+        return _rendered([*messages, Message("text", PLACEHOLDER)], tokenizer).partition(PLACEHOLDER)[0]
+    return render(tokenizer.config, [(role, tokenizer.escaped(content)) for role, content in turns], as_prompt)
+
+
+def _reply_start(messages: Messages, turn: int, text: str, tokenizer: SubwordTokenizer) -> int:
+    """Where the prompt for a reply ends in `text`.
+
+    Some templates write a turn in another way once more follows it. There, a placeholder shows the reply's place.
+    """
+    is_asked = turn > 0 and messages[turn - 1].role in ("system", "user")
+    if is_asked and text.startswith(prompt := _rendered(messages[:turn], tokenizer, as_prompt=True)):
+        return len(prompt)
+    trial = [*messages[:turn], replace(messages[turn], content=PLACEHOLDER), *messages[turn + 1 :]]
+    before, found, _ = _rendered(trial, tokenizer).partition(PLACEHOLDER)
+    if not (found and text.startswith(before)):
+        raise ValueError(
+            f"the model's chat template moves or drops the reply {messages[turn].content!r:.60}; remove it"
+        )
+    return len(before)
 
 
 def prompt_ids(messages: Messages, tokenizer: Tokenizer, layout: int = LAYOUT) -> list[int]:

@@ -55,7 +55,7 @@ def encode_batch(
         else:
             prompt = chat.prompt_ids(record.conversation[0], tokenizer, layout)
             examples.append(Example(record, prompt or start, [], False))
-    return [_cut(example, seq_len) for example in examples]
+    return [_cut(example, seq_len, tokenizer) for example in examples]
 
 
 def encode_prompt(record: Record, tokenizer: Tokenizer, seq_len: int, layout: int = 1) -> Example:
@@ -64,7 +64,7 @@ def encode_prompt(record: Record, tokenizer: Tokenizer, seq_len: int, layout: in
         prompt = tokenizer.encode(chat.as_text(record.question, as_prompt=True))
     else:
         prompt = chat.prompt_ids(record.question, tokenizer, layout)
-    return _cut(Example(record, prompt or [tokenizer.eos_token], [], False), seq_len)
+    return _cut(Example(record, prompt or [tokenizer.eos_token], [], False), seq_len, tokenizer)
 
 
 def demonstrations(record: Record, tokenizer: Tokenizer, seq_len: int, layout: int = 1) -> list[Example]:
@@ -88,8 +88,8 @@ def demonstrations_batch(
     start = [tokenizer.eos_token]
     groups = zip(records, _encode_groups([_learned_chats(r, seq_len, layout) for r in records], tokenizer, layout))
     if layout == 1:
-        return [[_cut(_example(record, [side], start), seq_len) for side in sides] for record, sides in groups]
-    return [_turns(record, *sides[0], start, seq_len) if sides else [] for record, sides in groups]
+        return [[_cut(_example(r, [side], start), seq_len, tokenizer) for side in sides] for r, sides in groups]
+    return [_turns(record, *sides[0], tokenizer, seq_len) if sides else [] for record, sides in groups]
 
 
 def shown(record: Record) -> list[chat.Message]:
@@ -131,17 +131,17 @@ def _learned_chats(record: Record, seq_len: int, layout: int) -> list[chat.Messa
     return [messages[: turn + 1] for turn in turns[-1:]]
 
 
-def _turns(record: Record, ids: list[int], marks: list[bool], start: list[int], seq_len: int) -> list[Example]:
+def _turns(record: Record, ids: list[int], marks: list[bool], tokenizer: Tokenizer, seq_len: int) -> list[Example]:
     examples: list[Example] = []
+    start, bos = [tokenizer.eos_token], len(tokenizer.start)
     if marks[0]:
         ids, marks = start + ids, [False, *marks]
     for begin, end in stretches(marks):
         if end <= seq_len:
             examples = [_example(record, [(ids[:end], marks[:end])], start)]
         else:
-            examples.append(
-                _cut(Example(record, ids[max(begin - seq_len, 0) : begin], [ids[begin:end]], True), seq_len)
-            )
+            prompt = ids[:bos] + ids[max(begin - seq_len, bos) : begin]
+            examples.append(_cut(Example(record, prompt, [ids[begin:end]], True), seq_len, tokenizer))
     return examples
 
 
@@ -161,11 +161,16 @@ def _example(record: Record, sides: list[chat.Encoded], start: list[int]) -> Exa
     return Example(record, prompt, responses, False, None if all(map(all, learned)) else learned)
 
 
-def _cut(example: Example, seq_len: int) -> Example:
-    """The prompt gives way from the left, down to half of `seq_len`. Then the responses do, from the right."""
+def _cut(example: Example, seq_len: int, tokenizer: Tokenizer) -> Example:
+    """The prompt gives way from the left, down to half of `seq_len`. Then the responses do, from the right.
+
+    A model that expects a BOS token keeps it, since such a model's attention relies on finding it first.
+    """
     if example.length <= seq_len:
         return example
     room = max(seq_len - max(map(len, example.responses), default=0), seq_len // 2)
     prompt = example.prompt[max(len(example.prompt) - room, 0) :]
+    if (bos := list(tokenizer.start)) == example.prompt[: len(bos)]:
+        prompt[: len(bos)] = bos
     learned = example.learned and [marks[: seq_len - len(prompt)] for marks in example.learned]
     return Example(example.record, prompt, [r[: seq_len - len(prompt)] for r in example.responses], True, learned)

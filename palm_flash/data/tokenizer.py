@@ -239,6 +239,8 @@ def load_tokenizer(spec: str | Path = "bytes") -> Tokenizer:
     if spec == "bytes":
         return ByteTokenizer()
     path = Path(spec).expanduser()
+    if str(spec).startswith("bpe:") and not path.exists():
+        raise ValueError(f"--tokenizer {spec} trains a new tokenizer, which only pretrain does, and for a new model")
     if path.is_dir():
         path /= FILE_NAME
     elif not path.exists() and isinstance(spec, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", spec):

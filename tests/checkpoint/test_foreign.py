@@ -1,6 +1,8 @@
 """Public weights: small random models of each family, as `transformers` saves them."""
 
 import json
+import math
+import re
 from pathlib import Path
 
 import pytest
@@ -126,6 +128,7 @@ def test_sharded_bf16_weights_give_the_logits_of_transformers_and_go_back_to_the
         {"partial_rotary_factor": 0.5},
         {"layer_types": ["full_attention", "sliding_attention"]},
         {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+        {"original_max_position_embeddings": 16, "rope_scaling": LLAMA_3},
         {"quantization_config": {"quant_method": "awq"}},
         {"auto_map": {"AutoModelForCausalLM": "mine.Model"}},
         {"architectures": ["LlamaForSequenceClassification"]},
@@ -179,9 +182,81 @@ def test_a_special_token_in_a_message_stays_text():
 )
 def test_a_reply_may_open_the_chat_follow_another_or_finish_one(turns, learned):
     public_folder("headers")
+    assert learned_texts(turns) == learned
+
+
+def learned_texts(turns):
     ours = PaLM.from_pretrained("public").tokenizer
     ids, marks = chat.encode([Message(*turn) for turn in turns], ours)
-    assert [ids[begin:end] for begin, end in stretches(marks)] == [[*ours.encode(text), 3] for text in learned]
+    assert all(ids[end - 1] == 3 for _, end in stretches(marks))
+    return [ours.decode(ids[begin:end]) for begin, end in stretches(marks)]
+
+
+# The first puts the system message in the last question. The second prompts with a tag that no finished reply has.
+MOVING = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content * (loop.revindex < 3) }}"
+    "{{ m.content }}]{% else %}{{ m.content }}<|stop|>{% endif %}{% endfor %}"
+)
+FORGETTING = (
+    "{% for m in messages %}<|role|>{{ m.content.split('</think>')[-1] }}<|stop|>{% endfor %}"
+    "{% if add_generation_prompt %}<|role|><think>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "learned"),
+    [
+        ("thinking", [("user", "Go"), ("assistant", "One"), ("assistant", "Two", True)], ["Two"]),
+        ("thinking", [("user", "Go"), ("assistant", "One,"), ("text", " two", True)], [" two"]),
+        (MOVING, [(role, text, role == "assistant") for role, text in TURNS], ["A dog.", "So"]),
+        (FORGETTING, [("user", "Go"), ("assistant", "<b>x</b>", True)], ["<b>x</b>"]),
+    ],
+)
+def test_only_the_reply_is_learned_where_its_prompt_is_written_unlike_the_whole_chat(template, turns, learned):
+    public_folder(template)
+    assert learned_texts(turns) == learned
+
+
+def test_a_prompt_that_ends_inside_a_reply_is_the_start_of_the_text_that_is_learned():
+    public_folder("thinking")
+    ours, begun = PaLM.from_pretrained("public").tokenizer, [Message("user", "Go"), Message("assistant", "One,")]
+    ids, marks = chat.encode([*begun, Message("text", " two", True)], ours)
+    assert chat.prompt_ids(begun, ours) == ids[: marks.index(True)]
+
+
+def test_a_template_that_drops_part_of_a_reply_earns_a_warning():
+    public_folder(FORGETTING)
+    with pytest.warns(UserWarning, match="leaves out or rewrites part of a reply"):
+        assert learned_texts([("user", "Go"), ("assistant", "<think>Well</think>Yes", True)]) == ["Yes"]
+
+
+@pytest.mark.parametrize("column", ["prompt", "instruction"])
+def test_a_record_that_is_cut_keeps_its_start_token(column):
+    public_folder("headers")
+    ours, (record,) = PaLM.from_pretrained("public").tokenizer, from_rows([{column: "no " * 50, "output": "I"}]).records
+    for example in encode(record, ours, 16, False, 2), *demonstrations(record, ours, 16, 2):
+        assert example.truncated and example.length == 16 and example.prompt[0] == 0 and 0 not in example.prompt[1:]
+
+
+@pytest.mark.parametrize("command", ["generate --max-new-tokens 1", "grpo --reward nothing:short --dry-run"])
+def test_plain_prompts_for_a_chat_model_earn_a_warning_whose_flag_makes_them_questions(command, capsys):
+    public_folder("headers")
+    Path("asked.txt").write_text("Who?\nWhy?\n")
+    Path("nothing.py").write_text("def short(completions):\n    return [0] * len(completions)")
+    words = f"{command} --model public --prompts asked.txt".split()
+    main(words)
+    flag = re.search(r"chat template is not applied.* add (--columns \S+)", capsys.readouterr().err)[1]
+    main(words + flag.split())
+    assert "2 chat prompts" in (said := capsys.readouterr().err) and "not applied" not in said
+
+
+def test_eval_tokenizes_a_whole_text_as_one(capsys):
+    theirs = public_folder()
+    Path("a.txt").write_text(text := "THE SOFTWARE IS PROVIDED WITHOUT WARRANTY")  # a split would end in its last word
+    main(["eval", "--model", "public", "--data", "a.txt", "--device", "cpu"])
+    ids = torch.tensor([theirs(text).input_ids])
+    nats = PaLM.from_pretrained("public")(ids, return_loss=True).item() * (ids.shape[1] - 1)
+    assert json.loads(capsys.readouterr().out)["bpb"] == pytest.approx(nats / math.log(2) / len(text), 1e-5)
 
 
 def test_instructions_and_pairs_follow_the_template_and_end_at_its_stop_token():
@@ -260,3 +335,16 @@ def test_the_model_card_names_the_base_its_licence_and_every_run():
     assert 'license: "mit"\n---' in card and 'model: "public"' in card and card.count('data: "pairs.jsonl"') >= 2
     assert card.index(f"valid_loss: {loss}") < card.index("Training run 2") < card.index("beta: ")
     assert json.loads(Path("out/config.json").read_text())["max_position_embeddings"] == 4096
+
+
+@pytest.mark.parametrize("model", ["../dpo", "../dpo/model"])
+def test_the_model_card_finds_earlier_runs_from_any_working_folder(model, monkeypatch):
+    public_folder("headers")
+    run("sft", "--model", "public", "--seed", "11")
+    run("dpo", "--model", "sft")
+    Path("other").mkdir()
+    monkeypatch.chdir("other")
+    run("sft", "--model", "../public", "--seed", "22")
+    main(["export", "--model", model, "--out", "out"])
+    card = Path("out/README.md").read_text()
+    assert "seed: 11" in card and "seed: 22" not in card and "Training run 2" in card

@@ -107,6 +107,22 @@ def test_score_takes_a_function(capsys, monkeypatch):
     }
 
 
+def test_pairs_that_a_function_does_not_score_have_no_part_in_the_accuracy(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("some.py").write_text("def size(completions):\n    return [len(c) if 'x' in c else None for c in completions]")
+    Path("a.csv").write_text("prompt,chosen,rejected\nQ,xx,x\nR,a,b\n")
+    main(["score", "--model", "some:size", "--data", "a.csv"])
+    assert "accuracy 100.0%" in capsys.readouterr().err
+
+
+def test_columns_may_be_a_dict_and_a_tokenizer_of_another_library_is_refused(palm):
+    rows = [{"title": f"Q{n}", "body": "A"} for n in range(4)]
+    trainer = SFTTrainer(palm=palm, records=rows, columns={"prompt": "title", "response": "body"})
+    assert trainer.task.data.train[0].record.response == "A"
+    with pytest.raises(ValueError, match="tokenizer is a dict; give its folder"):
+        SFTTrainer(palm=palm, records=RATED, tokenizer={})
+
+
 def test_dpos_rewards_are_in_proportion_to_beta(palm):
     rewards = []
     for beta in 0.1, 0.3:

@@ -56,6 +56,8 @@ def attach_tokenizer(model: Pretrained, tokenizer: str | Tokenizer | None, sourc
     vocabulary = next(module for module in model.modules() if isinstance(module, PaLM)).config.num_tokens
     if tokenizer is not None:
         named = load_tokenizer(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer
+        if not isinstance(named, Tokenizer):
+            raise ValueError(f"tokenizer is a {type(named).__name__}; give its folder or Hub id, or a tokenizer.json")
         if model.tokenizer and not named.same_file(model.tokenizer):
             raise ValueError(f"{source} was trained with another tokenizer than {tokenizer}; leave out --tokenizer")
         model.tokenizer = model.tokenizer or named
