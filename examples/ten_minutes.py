@@ -1,4 +1,4 @@
-"""From raw text to a model that you can talk to: a tokenizer, pretraining, SFT, GRPO, and a report.
+"""From raw text to a model that you can talk to: a tokenizer, pretraining, SFT, GRPO, a last SFT, and a report.
 
     python examples/ten_minutes.py --data novels.txt.bz2 --out runs/ten                 # on a GPU
     python examples/ten_minutes.py --data novels.txt.bz2 --out runs/tiny --size tiny    # on a CPU
@@ -21,7 +21,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ten_minutes_report import TUNED, eval_record, read, report
+from ten_minutes_report import SCORED, TUNED, eval_record, read, read_lines, report
 
 from palm_flash.cli import main as palm_flash
 from palm_flash.cli.flags import plain_errors
@@ -40,25 +40,29 @@ class Size:
     tests: int
     longest: int  # a word or a list has from 2 to this many letters or digits
     sft_steps: int
+    text_bytes: int  # in each stretch of the corpus that the last stage trains on
     pretrain: str  # other flags of each command
     sft: str
     grpo: str
+    chat: str
 
 
 SIZES = {
     "full": Size(
         excerpt=None, vocabulary=16_384, kinds=("largest", "spell", "sort", "add"),
-        problems=50_000, tests=2000, longest=10, sft_steps=90,
+        problems=50_000, tests=2000, longest=10, sft_steps=90, text_bytes=1000,
         pretrain="--preset books --depth 12 --batch-size 32 --weight-decay 0.4 --seconds {seconds}",
         sft="--batch-size 128 --lr 3e-4",
         grpo="--batch-size 256 --minibatches 2 --optimizer muon --muon-lr 3e-4 --lr 5e-5 --warmup-steps 9 --seconds 45",
+        chat="--batch-size 128 --lr 3e-4 --steps 400",
     ),
     "tiny": Size(  # this model is too small to sort or add
         excerpt=1_000_000, vocabulary=512, kinds=("largest", "spell"),
-        problems=5000, tests=500, longest=7, sft_steps=200,
+        problems=5000, tests=500, longest=7, sft_steps=200, text_bytes=150,
         pretrain="--preset cpu --steps 200",
         sft="--batch-size 24 --lr 3e-3 --optimizer muon",
         grpo="--batch-size 32 --minibatches 2 --lr 5e-4 --optimizer muon --muon-lr 0.002 --steps 120",
+        chat="--batch-size 24 --lr 3e-3 --optimizer muon --steps 200",
     ),
 }  # fmt: skip
 
@@ -87,14 +91,23 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     seconds = read(out / "grpo/summary.json")["train_seconds"]
     train(out / "more-sft", f"sft --model {at}/sft {worked} --seconds {seconds:.3f}")
 
-    # The test problems, which no stage has seen; then the benchmarks, and samples for the report.
+    # So narrow a task wears away the model's language. A last SFT restores it with text from the corpus, and keeps the
+    # task alive with the answers that the GRPO model gets right by itself.
+    own = f"generate --model {at}/grpo --prompts {at}/task/train.jsonl {checked} --batch-size 1000 --temperature 0"
+    run(out / "grpo/own.json", own)
+    save(out / "grpo/solved.jsonl", solved(out / "task", read(out / "grpo/own.json")["lines"]))
+    mixed = f"--data {at}/grpo/solved.jsonl {at}/task/text.jsonl --mix 1 1 --valid {at}/task/valid.jsonl"
+    train(out / "chat", f"sft --model {at}/grpo {mixed} {size.chat}")
+
+    # The test problems, which no stage has seen; then the corpus and the benchmarks, and samples for the report.
     for name in TUNED:
         test = f"generate --model {at}/{name} --prompts {at}/task/test.jsonl {checked} --batch-size 250"
         run(out / name / "greedy.json", f"{test} --temperature 0")
         run(out / name / "sampled.json", f"{test} --seed 0")
     scoring = "--default-context . --batch-size 256"  # in the corpus, a sentence follows a full stop
-    for name, prompts in (("pretrain", "openings"), ("grpo", "talk")):
-        model = f"--model {at}/{name}"
+    for name in SCORED:
+        model, prompts = f"--model {at}/{name}", "openings" if name == "pretrain" else "talk"
+        run(out / name / "corpus.json", f"eval {model} {corpus} --split valid")
         for file in evals:
             run(eval_record(out / name, file), f"eval {model} --data {shlex.quote(file)} {scoring}")
         writing = "--max-new-tokens 48 --temperature 0.8 --seed 0"
@@ -162,6 +175,13 @@ def draw_passages(text: memoryview, count: int, rng: random.Random) -> list[tupl
     return [(lines[1], " ".join(lines[2:4])) for lines in wrapped if len(lines) > 3]
 
 
+def draw_texts(text: memoryview, count: int, length: int, rng: random.Random) -> list[dict]:
+    """Stretches of about `length` bytes of the corpus, less the word that is cut at each end."""
+    starts = (rng.randrange(max(len(text) - length, 1)) for _ in range(count))
+    stretches = (bytes(text[start : start + length]).decode(errors="ignore") for start in starts)
+    return [{"text": stretch.split(" ", 1)[-1].rsplit(" ", 1)[0]} for stretch in stretches]
+
+
 def chat(*turns: str) -> dict:
     return {"messages": [{"role": role, "content": text} for role, text in zip(("user", "assistant"), turns)]}
 
@@ -172,6 +192,18 @@ def conversations(exchanges: list[dict], rng: random.Random) -> list[dict]:
     while left:
         taken = [left.pop() for _ in range(min(rng.choice((1, 1, 2, 3)), len(left)))]
         chats.append({"messages": [message for exchange in taken for message in exchange["messages"]]})
+    return chats
+
+
+def solved(task: Path, replies: list[dict]) -> list[dict]:
+    """The chats of sft.jsonl, less every problem that a model got wrong. `replies` are its own, to train.jsonl."""
+    problems = zip(read_lines(task / "train.jsonl"), replies, strict=True)
+    missed = {problem["messages"][0]["content"] for problem, reply in problems if not reply["reward"]}
+    chats = []
+    for row in read_lines(task / "sft.jsonl"):
+        exchanges = zip(row["messages"][::2], row["messages"][1::2])
+        if kept := [message for exchange in exchanges if exchange[0]["content"] not in missed for message in exchange]:
+            chats.append({"messages": kept})
     return chats
 
 
@@ -198,6 +230,8 @@ def prepare(args: argparse.Namespace, size: Size) -> str:
         corpus, flags = load_corpus(task / "excerpt.jsonl", ByteTokenizer()), ["--data", str(task / "excerpt.jsonl")]
         print(f"--size {args.size} uses only the first {size.excerpt:,} bytes of {about['name']}", file=sys.stderr)
 
+    texts = draw_texts(corpus.train.tokens.data, size.problems // 2, size.text_bytes, random.Random(0))
+    save(task / "text.jsonl", texts)
     if not (task / "stage.json").exists():
         problems = draw_problems(size, rng)
         test, valid, rest = problems[: size.tests], problems[size.tests : 2 * size.tests], problems[2 * size.tests :]
@@ -229,7 +263,7 @@ def main() -> None:
         corpus = prepare(args, size)
     stages(out, size, corpus, args.evals)
     (out / "report.md").write_text(report(out, size.kinds, args.evals), encoding="utf-8")
-    print(f"Read {out / 'report.md'}, then try: palm-flash chat --model {shlex.quote(str(out / 'grpo'))}")
+    print(f"Read {out / 'report.md'}, then try: palm-flash chat --model {shlex.quote(str(out / 'chat'))}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from palm_flash.tasks.shared.accuracy import wilson_interval
 
-TUNED = ("sft", "grpo", "more-sft")
+TUNED = ("sft", "grpo", "more-sft", "chat")
+SCORED = ("pretrain", "grpo", "chat")  # on the corpus and the benchmarks
 
 
 def eval_record(model: Path, file: str) -> Path:
@@ -30,11 +31,13 @@ def report(out: Path, kinds: tuple[str, ...], evals: list[str]) -> str:
     runs = {name: record["lines"][0] for name, record in records.items()}
     base, tests = runs["pretrain"], read_lines(out / "task/test.jsonl")
     answers = {(name, way): read(out / name / f"{way}.json") for way in ("greedy", "sampled") for name in TUNED}
-    scores = {(name, file): read(eval_record(out / name, file)) for file in evals for name in ("pretrain", "grpo")}
-    samples = {name: read(out / name / "samples.json") for name in ("pretrain", "grpo")}
+    scores = {(name, file): read(eval_record(out / name, file)) for file in evals for name in SCORED}
+    samples, corpus = ({name: read(out / name / file) for name in SCORED} for file in ("samples.json", "corpus.json"))
 
     seconds = {name: record["seconds"] for name, record in ({"task": task} | records).items()}
-    seconds["evaluation"] = sum(record["seconds"] for group in (answers, scores, samples) for record in group.values())
+    seconds["chat"] += read(out / "grpo/own.json")["seconds"]
+    groups = answers, scores, samples, corpus
+    seconds["evaluation"] = sum(record["seconds"] for group in groups for record in group.values())
     times = [["Stage", "Seconds", "Of those, training", "Steps", "Tokens"]]
     for name, took in (seconds | {"all": sum(seconds.values())}).items():
         figures = (took, *(runs.get(name, {}).get(key) for key in ("train_seconds", "steps", "tokens")))
@@ -49,6 +52,8 @@ def report(out: Path, kinds: tuple[str, ...], evals: list[str]) -> str:
         shares = (statistics.fmean(hit for hit, test in zip(right, tests) if test["kind"] == kind) for kind in given)
         accuracy.append([name, way, with_interval(statistics.fmean(right), len(right)), *map("{:.1%}".format, shares)])
 
+    language = [["Model", "Validation bits per byte"]]
+    language += [[name, f"{record['lines'][0]['bpb']:.3f}"] for name, record in corpus.items()]
     benchmarks = [["Benchmark", "Model", "Accuracy (95% interval)", "Chance"]]
     for (name, _), record in scores.items():
         (line,) = record["lines"]
@@ -73,6 +78,9 @@ def report(out: Path, kinds: tuple[str, ...], evals: list[str]) -> str:
         f"The task is synthetic, and no stage trained on its {len(tests):,} test problems. `grpo` and `more-sft` "
         "each go on from `sft` for the same seconds, on the same problems. Sampling is at temperature 1.",
         table(accuracy),
+        "`chat` goes on from `grpo`, on the answers that this model got right, mixed with text from the corpus. "
+        "This is how well each model still predicts the corpus:",
+        table(language),
         *([table(benchmarks), "A record with no context, as in BLiMP, is scored after a full stop."] if evals else []),
         "## Samples",
         "None is picked. The first ten test problems, decoded greedily:",
@@ -101,7 +109,7 @@ def draw_curves(out: Path, accuracy: dict[str, float]) -> None:
         points = [(line["seconds"], line[name]) for line in read_lines(out / stage / "metrics.jsonl") if name in line]
         panel.plot(*zip(*points), marker="o" if len(points) < 10 else "", linewidth=1.2)
         panel.set(title=title, xlabel="training seconds")
-    bars = panels[3].bar(list(accuracy), list(accuracy.values()), color=["tab:gray", "tab:blue", "tab:gray"])
+    bars = panels[3].bar(list(accuracy), list(accuracy.values()), color=["tab:gray", "tab:blue"] * 2)
     panels[3].bar_label(bars, fmt="{:.0%}")
     panels[3].set(title="Test problems right, greedy", ylim=(0, 1.12))
     panels[0].figure.savefig(out / "curves.png", dpi=90)

@@ -32,7 +32,7 @@ def run(script, monkeypatch):
     small = replace(
         full, excerpt=9000, vocabulary=300, problems=100, tests=20, longest=4, sft_steps=2, sft="--batch-size 4",
         pretrain=short["pretrain"] + " --dim 16 --depth 1 --dim-head 8 --seq-len 96 --batch-size 2 --sample-tokens 0",
-        grpo=short["grpo"] + " --batch-size 4 --eval-samples 4",
+        grpo=short["grpo"] + " --batch-size 4 --eval-samples 4", text_bytes=40, chat=full.chat + " --steps 2",
     )  # fmt: skip
     monkeypatch.setitem(script.SIZES, "tiny", small)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
@@ -54,6 +54,9 @@ def test_every_stage_runs_once_and_is_reported(run, capsys):
     assert more["config"]["train"]["seconds"] == pytest.approx(grpo["train_seconds"], abs=1e-3)
     assert more["config"]["model"] == grpo["config"]["model"]
     assert r"my \<b\> book" in report and "| grpo | sampled |" in report and "| pairs.jsonl | grpo |" in report
+    last = json.loads(Path("my run/chat/summary.json").read_text())
+    assert last["config"]["model"] == "my run/grpo" and last["config"]["data"][1] == "my run/task/text.jsonl"
+    assert "| chat | greedy |" in report and "| pairs.jsonl | chat |" in report
     assert (
         ("](curves.png)" in report)
         == Path("my run/curves.png").exists()
@@ -82,6 +85,16 @@ def test_a_mistake_stops_it_before_anything_is_written(run, flags, cause):
     with pytest.raises(SystemExit, match=cause):
         run(*flags)
     assert sorted(path.name for path in Path().iterdir()) == ["my <b> book.txt", "pairs.jsonl"]
+
+
+def test_the_last_stage_is_shown_no_answer_that_the_model_did_not_find(script):
+    right, wrong, hello = (
+        script.chat(*turns) for turns in (("Spell ab.", "a b"), ("Spell cd.", "c d"), ("Hi", "Hello"))
+    )
+    chats = [right, wrong, hello, *({"messages": hello["messages"] + last["messages"]} for last in (right, wrong))]
+    script.save(Path("train.jsonl"), [right, wrong])
+    script.save(Path("sft.jsonl"), chats)
+    assert script.solved(Path(), [{"reward": 1.0}, {"reward": 0.0}]) == [right, hello, chats[3], hello]
 
 
 def test_the_answers_are_right_and_no_problem_comes_twice_in_any_order(script):
