@@ -55,7 +55,7 @@ MODELS = {  # a shape, its dtype, and the batch sizes and cache lengths of its d
 
 
 def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
-    from palm_flash.fast.train.kernels import elementwise, fp8, swiglu
+    from palm_flash.fast.train.kernels import divergence, elementwise, fp8, swiglu
 
     palm = PaLM.from_config(replace(config, depth=1))
     x = torch.empty(2, 512, config.dim, dtype=dtype, requires_grad=True)
@@ -75,6 +75,7 @@ def train(config: PaLMConfig, dtype: torch.dtype, sm: int) -> None:
         elementwise.apply_update(weight, gradient, number, number, cast)
     head = palm.head_weight().to(dtype)
     (loss.summed_cross_entropy(x, head, targets) + loss.token_logprobs(x, head, targets)[0].sum()).backward()
+    divergence.kl_divergence(*[torch.empty(8, config.num_tokens, dtype=dtype)] * 2, 1.0)
     if block.covers(config, dtype) and sm >= 89:
         proj, attended = (torch.empty(1024, width, dtype=dtype) for width in (sum(config.parts), config.attn_width))
         rest = config.ff_width, 0.0, rotary, torch.empty(())

@@ -69,7 +69,10 @@ def group_advantages(rewards: Tensor, sizes: Tensor | None = None, scaled: bool 
 
 
 def kl_divergence(logits: Tensor, reference_logits: Tensor) -> Tensor:
-    """KL(policy, reference) in nats, summed over the whole vocabulary, which is the last dimension."""
+    """KL(policy, reference) in nats, summed over the whole vocabulary, which is the last dimension.
+
+    On a GPU, PPO and GRPO compute the same with the kernel in `fast/train/kernels/divergence.py`.
+    """
     log_p, log_q = logits.log_softmax(dim=-1), reference_logits.log_softmax(dim=-1)
     p = log_p.exp()
     return (p * (log_p - log_q)).where(p > 0, 0).sum(dim=-1)

@@ -12,6 +12,7 @@ from palm_flash.fast.train import orthogonal
 from palm_flash.fast.train.loss import softmax_rows
 from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.rotary import rotary_table
+from palm_flash.tasks.objectives import kl_divergence
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training import muon, optimizer
 
@@ -115,6 +116,19 @@ def test_the_softmax_kernel_matches_its_twin(device, kernel_dtype, V):
         expected = softmax_rows(theirs, targets, None if given is None else given.double(), 0.7, 0.01)
         assert relative_error(results, expected) < 1e-5
         assert relative_error(ours, theirs) < TOLERANCE[kernel_dtype]
+
+
+@pytest.mark.parametrize("V", [50, 20_001])
+@pytest.mark.parametrize("distance", [3.0, 0.1])
+def test_the_divergence_kernel_matches_its_twin(device, kernel_dtype, V, distance):
+    from palm_flash.fast.train.kernels import divergence
+
+    logits = torch.randn(5, V) * 4
+    logits[1, : V // 2] = -torch.inf  # tokens that neither model may write
+    p, q = (each.to(device, kernel_dtype) for each in (logits, logits + distance * torch.randn(5, V)))
+    expected = kl_divergence(p.double() / 0.7, q.double() / 0.7)
+    torch.testing.assert_close(divergence.kl_divergence(p, q, 0.7).double(), expected, rtol=1e-5, atol=1e-5)
+    assert divergence.kl_divergence(p, p, 0.7).abs().max() < 1e-6
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from palm_flash.distributed import world
+from palm_flash.fast import chooser, kernels
 from palm_flash.fast.graphs import Graphs
 from palm_flash.fast.train.update import updating
 from palm_flash.palm import PaLM
@@ -53,9 +54,17 @@ def compare(policy: PaLM, reference: PaLM, batch: Batch, config: RolloutConfig, 
         # Each row's actions come first. Their number is bounded without asking the GPU, so that a graph can hold this.
         places = taken.int().argsort(dim=1, descending=True, stable=True)[:, : config.max_new_tokens]
         pairs = zip(_logits_at(policy, ours, places), _logits_at(reference, theirs, places))
-        kl = torch.cat([kl_divergence(p / config.temperature, q / config.temperature) for p, q in pairs])
+        kl = torch.cat([_divergence(policy, p, q, config.temperature) for p, q in pairs])
         kl = kl.view_as(places).where(taken.gather(1, places), 0)
     return {"logprobs": logprobs, "reference": before, "kl": kl.sum(dim=1)}, hidden
+
+
+def _divergence(policy: PaLM, logits: Tensor, reference_logits: Tensor, temperature: float) -> Tensor:
+    if kernels.usable(logits) and chooser.head_fallback(policy, logits.device) is None:
+        from palm_flash.fast.train.kernels import divergence
+
+        return divergence.kl_divergence(logits, reference_logits, temperature)
+    return kl_divergence(widen(logits) / temperature, widen(reference_logits) / temperature)
 
 
 def _logits_at(palm: PaLM, states: Tensor, places: Tensor) -> Iterator[Tensor]:
@@ -63,4 +72,4 @@ def _logits_at(palm: PaLM, states: Tensor, places: Tensor) -> Iterator[Tensor]:
     states = states.take_along_dim(places[..., None], dim=1).flatten(0, 1)
     copies = 1 if states.is_cpu else 4  # a CPU has room for them, and each further chunk reads the output matrix again
     for rows in chunks(states, copies * palm.config.num_tokens):
-        yield widen(palm.outputs().logits(states[rows][None])[0])  # with the strides of [None, rows], matmul copies it
+        yield palm.outputs().logits(states[rows][None])[0]  # with the strides of [None, rows], matmul copies it
