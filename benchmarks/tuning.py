@@ -28,6 +28,7 @@ from palm_flash.data.records import read_records
 from palm_flash.data.tokenizer import load_tokenizer
 from palm_flash.tasks.dpo import DPO, DPOConfig
 from palm_flash.tasks.reward import RewardConfig, RewardTraining
+from palm_flash.tasks.rl.limit import DEFAULT_LIMIT
 from palm_flash.tasks.sft import SFT, SFTConfig
 from palm_flash.tasks.shared.dataset import Dataset
 from palm_flash.tasks.shared.policy import make_tunable
@@ -135,11 +136,10 @@ def theirs(args: argparse.Namespace, shape: str, method: str, lora: bool, **opti
         elif method != "sft":  # the reference is loaded from the folder, which must still be there
             model.config._name_or_path = folder
         config = getattr(trl, f"{name}Config")(folder, logging_steps=1000, **options)
-        trainer = getattr(trl, f"{name}Trainer")(
-            model, args=config, train_dataset=data, processing_class=tokenizer, **extra
-        )
+        build = partial(getattr(trl, f"{name}Trainer"), args=config, train_dataset=data, processing_class=tokenizer)
         yield None
 
+        trainer = build(model, **extra)  # only now does it take the GPU's memory
         counts, times, training_step = [], [], trainer.training_step
 
         def counted(model: Any, inputs: Any, *rest: Any) -> Any:
@@ -175,9 +175,15 @@ def contenders(args: argparse.Namespace, shape: str) -> Iterator[tuple[str, Cont
     yield "sft batch 64/ours", partial(ours, args, shape, "sft", False, batch_size=64)
     yield "sft batch 64/ours, accumulate 4", partial(ours, args, shape, "sft", False, batch_size=64, accumulate=4)
     yield "grpo/ours, 8 updates", partial(our_grpo, args, shape, False)
+    yield "grpo/ours, KL limit", partial(our_grpo, args, shape, False, **one_update, kl_limit=DEFAULT_LIMIT)
     # 6 packed rows hold about as many tokens as 16 records.
     packed = {"packing": True, "max_length": LONGEST, "per_device_train_batch_size": 6}
     yield "sft/trl packed", partial(theirs, args, shape, "sft", False, **packed)
+    liger = {"use_liger_kernel": True, "max_length": LONGEST}  # needs liger-kernel, and the shape of a Llama
+    yield "sft/trl packed, liger", partial(theirs, args, shape, "sft", False, **packed | liger)
+    yield "dpo/trl liger", partial(theirs, args, shape, "dpo", False, **liger)
+    continuous = sampling | {"use_transformers_continuous_batching": True}
+    yield "grpo/trl continuous", partial(theirs, args, shape, "grpo", False, **continuous)
     yield "sft/trl padding-free", partial(theirs, args, shape, "sft", False, padding_free=True, max_length=None)
     sorted_rows = {"train_sampling_strategy": "group_by_length", "max_length": LONGEST}
     yield "sft/trl by length", partial(theirs, args, shape, "sft", False, **sorted_rows)
