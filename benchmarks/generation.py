@@ -39,7 +39,7 @@ from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training.precision import pick_device
 from palm_flash.training.user_code import palm_class
 
-PROMPT, LONG_CONTEXT = 128, 16_384
+PROMPT, LONG_CONTEXT, TURNS = 128, 16_384, 3
 BANDWIDTH = 3.0e12  # bytes a second, as an H100 measures on a large copy
 
 
@@ -97,14 +97,16 @@ def chatting(config: PaLMConfig, count: int) -> Iterator[dict[str, float] | None
     with pick_device() as device:
         palm = PaLM.from_config(config).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
     palm.tokenizer = Characters()
-    talk = Conversation(palm, seq_len=4096, max_new_tokens=count)
 
-    def turn() -> None:
-        assert len("".join(talk.reply("a" * PROMPT))) == count
+    def chat() -> None:
+        talk = Conversation(palm, seq_len=4096, max_new_tokens=count)
+        for _ in range(TURNS):
+            assert len("".join(talk.reply("a" * PROMPT))) == count
 
-    turn()
+    for _ in range(2):  # as the text grows, it needs larger graphs
+        chat()
     yield None
-    yield {"tokens_per_second": count / seconds_per_call(turn, 1)}
+    yield {"tokens_per_second": TURNS * count / seconds_per_call(chat, 1, 1)}
 
 
 def latencies(config: PaLMConfig) -> Iterator[dict[str, float] | None]:
