@@ -153,12 +153,12 @@ def report(out: Path, results: list[dict], polarity: float, seconds: float) -> s
     figures += [[result["name"], f"{result['reward']:.2f}", f"{result['kl']:.2f}"] for result in results]
     parts = [
         "# RLHF on film reviews",
-        f"This start of the script took {seconds:.0f} seconds on {base['versions']['device']}. The model has "
+        f"This run of the script took {seconds:.0f} seconds on {base['versions']['device']}. The model has "
         f"{base['parameters']:,} parameters, and takes {base['valid_bpb']:.3f} bits per byte. The reward model puts "
         f"{polarity:.1%} of the test reviews on the right side of 5.5.",
         table(figures),
         "## Samples",
-        "The first eight test prompts, sampled at temperature 1. None is picked.",
+        "The first eight test prompts, sampled at temperature 1. They are not cherry-picked.",
         *(table([[result["name"]], *([text] for text in result["texts"][:8])]) for result in results[:3]),
     ]
     return "\n\n".join(parts) + "\n"

@@ -83,7 +83,7 @@ def report(out: Path, kinds: tuple[str, ...], evals: list[str]) -> str:
         table(language),
         *([table(benchmarks), "A record with no context, as in BLiMP, is scored after a full stop."] if evals else []),
         "## Samples",
-        "None is picked. The first ten test problems, decoded greedily:",
+        "They are not cherry-picked. These are the first ten test problems, decoded greedily:",
         table(replies),
     ]
     for name, record in samples.items():

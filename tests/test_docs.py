@@ -145,7 +145,7 @@ def check_pip(args):
     extras = setup.call_args.kwargs["extras_require"]
     assert args[0] == "install"
     for package in parser.parse_args(args[1:]).packages:
-        wanted = Requirement(re.sub(r"^\.(?=\[|$)", "palm-flash", package))
+        wanted = Requirement(re.sub(r"^\.(?=\[|$)|^git\+.*/palm-flash\.git$", "palm-flash", package))
         if wanted.name == "palm-flash":
             assert wanted.extras <= set(extras)
         else:
