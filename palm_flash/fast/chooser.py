@@ -95,6 +95,13 @@ def head_fallback(palm: "PaLM", device: torch.device) -> str | None:
     return trials.failure(trials.loss_trial, device, palm.config.num_tokens, dtype_of(palm, device))
 
 
+def divergence_fallback(palm: "PaLM", logits: Tensor) -> str | None:
+    """Why the KL divergence of `logits` (rows, V) from another model's cannot be summed by our kernel."""
+    if not kernels.usable(logits):
+        return "no kernel takes these logits"
+    return _switched_off(palm) or trials.failure(trials.divergence_trial, logits.device, logits.shape[1], logits.dtype)
+
+
 def decoding_fallback(palm: "PaLM", device: torch.device) -> str | None:
     """Why our decode step, on Triton kernels or for a CPU, cannot stand in for the whole model."""
     config = palm.config

@@ -76,6 +76,14 @@ def loss_trial(device: torch.device, num_tokens: int, dtype: torch.dtype) -> Non
     _check(_with_gradients(fused, [hidden]), _with_gradients(plain, [hidden]))
 
 
+def divergence_trial(device: torch.device, num_tokens: int, dtype: torch.dtype) -> None:
+    from palm_flash.fast.train.kernels.divergence import kl_divergence
+
+    logits, reference = (torch.randn(2, num_tokens, device=device).to(dtype) for _ in range(2))
+    log_p, log_q = logits.float().log_softmax(dim=1), reference.float().log_softmax(dim=1)
+    _check([kl_divergence(logits, reference, 1.0)], [(log_p.exp() * (log_p - log_q)).sum(dim=1)])
+
+
 def relative_error(value: Tensor, reference: Tensor) -> Tensor:
     return (value.float() - reference.float()).norm() / reference.float().norm().clamp(min=1e-20)
 

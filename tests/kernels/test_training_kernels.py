@@ -1,5 +1,7 @@
 import copy
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +15,9 @@ from palm_flash.fast.train.loss import softmax_rows
 from palm_flash.fast.train.update import StepOptions
 from palm_flash.layers.rotary import rotary_table
 from palm_flash.tasks.objectives import kl_divergence
+from palm_flash.tasks.rl.episode import compare
+from palm_flash.tasks.rl.grpo import GRPOConfig
+from palm_flash.tasks.shared.batches import pad
 from palm_flash.tasks.shared.quantization import quantize
 from palm_flash.training import muon, optimizer
 
@@ -129,6 +134,23 @@ def test_the_divergence_kernel_matches_its_twin(device, kernel_dtype, V, distanc
     expected = kl_divergence(p.double() / 0.7, q.double() / 0.7)
     torch.testing.assert_close(divergence.kl_divergence(p, q, 0.7).double(), expected, rtol=1e-5, atol=1e-5)
     assert divergence.kl_divergence(p, p, 0.7).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_rollouts_get_the_exact_kl_whether_or_not_its_kernel_works(device, kernel_dtype, is_broken, monkeypatch):
+    from palm_flash.fast.train.kernels import divergence
+
+    kernel = Mock(side_effect=lambda *inputs, real=divergence.kl_divergence: real(*inputs) + is_broken)
+    monkeypatch.setattr(divergence, "kl_divergence", kernel)
+    monkeypatch.setattr(trials, "_results", {})
+    policy, reference = (small_palm().to(device) for _ in range(2))
+    batch = pad([([1, 2, 3], [4, 5]), ([1], [6])], device)
+    with torch.no_grad(), pytest.warns(match="a kernel failed") if is_broken else nullcontext():
+        policy.token_emb.weight.mul_(8)
+        kl = compare(policy, reference, batch, GRPOConfig(temperature=0.7), exact=True)[0]["kl"]
+        each = kl_divergence(*(model(batch["tokens"][:1, :4])[0] / 0.7 for model in (policy, reference)))
+    assert relative_error(kl, torch.stack((each[2:].sum(), each[0]))) < 1e-3
+    assert kernel.call_count == (1 if is_broken else 2)  # its trial, and then the rollouts
 
 
 @pytest.mark.gpu

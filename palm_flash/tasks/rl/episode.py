@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from palm_flash.distributed import world
-from palm_flash.fast import chooser, kernels
+from palm_flash.fast import chooser
 from palm_flash.fast.graphs import Graphs
 from palm_flash.fast.train.update import updating
 from palm_flash.palm import PaLM
@@ -60,7 +60,7 @@ def compare(policy: PaLM, reference: PaLM, batch: Batch, config: RolloutConfig, 
 
 
 def _divergence(policy: PaLM, logits: Tensor, reference_logits: Tensor, temperature: float) -> Tensor:
-    if kernels.usable(logits) and chooser.head_fallback(policy, logits.device) is None:
+    if chooser.divergence_fallback(policy, logits) is None:
         from palm_flash.fast.train.kernels import divergence
 
         return divergence.kl_divergence(logits, reference_logits, temperature)
