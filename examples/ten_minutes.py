@@ -91,7 +91,7 @@ def stages(out: Path, size: Size, corpus: str, evals: list[str]) -> None:
     seconds = read(out / "grpo/summary.json")["train_seconds"]
     train(out / "more-sft", f"sft --model {at}/sft {worked} --seconds {seconds:.3f}")
 
-    # So narrow a task wears away the model's language. A last SFT restores it with text from the corpus, and keeps the
+    # So narrow a task wears away the model's grammar. A last SFT restores it with text from the corpus, and keeps the
     # task alive with the answers that the GRPO model gets right by itself.
     own = f"generate --model {at}/grpo --prompts {at}/task/train.jsonl {checked} --batch-size 1000 --temperature 0"
     run(out / "grpo/own.json", own)
