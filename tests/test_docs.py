@@ -130,7 +130,7 @@ def check_flags(program, args):
             with stopping_after(flags, "from_args"):
                 main(args)
         else:
-            with stopping_after(argparse.ArgumentParser, "parse_args"):
+            with stopping_after(argparse.ArgumentParser, "parse_args"), stopping_after(flags, "from_args"):
                 run_script(program, args)
 
 
