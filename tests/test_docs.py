@@ -317,3 +317,16 @@ def test_links_and_script_names_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
     scripts = re.findall(r"\b(?:examples|benchmarks)/\w+\.py", page.read_text())
     assert [script for script in scripts if not (ROOT / script).exists()] == []
+
+
+def anchors(page):
+    """As GitHub names them: a heading in lower case, without its punctuation, and with hyphens for spaces."""
+    prose = re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_sections_lead_to_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+    assert [(file, name) for file, name in links if name not in anchors(page.parent / file if file else page)] == []
