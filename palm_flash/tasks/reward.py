@@ -66,7 +66,8 @@ class RewardTraining(Supervised):
         super().__init__(model, data, config)
         if config.chat_layout != v1.LAYOUT and config.seq_len:  # it scores at the length that it was given
             self.model.metadata = {**self.model.metadata, "trained_length": config.seq_len}
-        self.best_by = "valid_accuracy" if self.pairs or self.model.binned else "valid_r2"
+        # Hitting the exact rating is largely luck, so ratings are judged by the score, which RLHF will use.
+        self.best_by = "valid_accuracy" if self.pairs else "valid_r2"
         # With no prompts in the data the two role embeddings stay zero, so a rollout's prompt will count as text.
         self.has_prompts = any(example.prompt for example in data.train) or _knows_prompts(palm)
         # Only in a causal model are the first tokens' states those of a text that ends there.

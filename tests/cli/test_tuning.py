@@ -92,7 +92,7 @@ def test_ratings_of_1_to_5_come_back_on_that_scale_from_the_best_checkpoint(tmp_
     run(COMMANDS["reward"], "--steps 60 --lr 0.02 --out run --valid ratings.csv")
     out, err = capsys.readouterr()
     summary, history = json.loads(out), lines((tmp_path / "run/metrics.jsonl").read_text())
-    assert summary["valid_accuracy"] == max(line.get("valid_accuracy", 0) for line in history) > 0.9
+    assert summary["valid_r2"] == max(line.get("valid_r2", 0) for line in history) and summary["valid_accuracy"] > 0.9
     assert summary["last_accuracy"] == history[-1]["valid_accuracy"] and summary["baseline_accuracy"] == 0.2
     assert "95% interval" in err and "kept as the best on these same records" in err
 

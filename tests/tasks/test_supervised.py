@@ -123,6 +123,15 @@ def test_a_reward_model_beats_the_baseline_and_scores_on_the_scale_of_the_rating
         assert (scores - ratings).abs().mean() < 0.3 * ratings.std()
 
 
+@pytest.mark.parametrize("kind", ["bins", "regression"])
+def test_on_ratings_the_closest_scores_are_kept_and_not_an_early_lucky_accuracy(kind):
+    task = build(kind, steps=3, eval_every=1)
+    loop, evaluate = Loop(task, task.train), task.evaluate
+    figures = {1: (0.456, 0.748), 2: (0.439, 0.774), 3: (0.448, 0.771)}
+    task.evaluate = lambda: evaluate() | dict(zip(("valid_accuracy", "valid_r2"), figures[loop.step]))
+    assert loop.run()["best_step"] == 2
+
+
 @pytest.mark.parametrize("kind", ["pairs", "bins"])
 @pytest.mark.parametrize("ended", [True, False])
 def test_a_rollout_scores_as_the_same_text_did_in_training(kind, ended):
