@@ -1,5 +1,6 @@
 """The `palm-flash` command. Results go to standard output, and progress to standard error."""
 
+import gc
 import importlib
 import sys
 
@@ -40,4 +41,7 @@ def main(args: list[str] | None = None) -> None:
         from palm_flash.cli.flags import plain_errors
 
         with plain_errors(name):
-            getattr(importlib.import_module(f"palm_flash.cli.{COMMANDS[name][0]}"), f"run_{name}")(rest)
+            module = importlib.import_module(f"palm_flash.cli.{COMMANDS[name][0]}")
+            if args is None:  # the process is ours alone, so the collector need not search PyTorch's objects again
+                gc.freeze()
+            getattr(module, f"run_{name}")(rest)
