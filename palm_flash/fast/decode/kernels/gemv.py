@@ -21,6 +21,7 @@ def _gemv(
     N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, NORM: tl.constexpr, RMS: tl.constexpr, INT8: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    admit_next(OVERLAP and not NORM)
     rows, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     weight += tl.minimum(rows, N - 1).to(tl.int64)[:, None] * K + inner
     tile = tl.load(weight, inner < K, 0, eviction_policy="evict_first")
@@ -28,13 +29,12 @@ def _gemv(
     if NORM:
         g = tl.load(gain + inner, inner < K, 0.0).to(tl.float32)
         wait(OVERLAP)
-        admit_next(OVERLAP)
+        admit_next(OVERLAP)  # not sooner: attention reads the cache's length, and a gated product x, without waiting
         unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS, RMS)
         total = factor * tl.sum(as_float(tile, INT8) * (unit * g), 1)
     else:
         ahead = tl.load(weight + DEPTH, DEPTH + inner < K, 0, eviction_policy="evict_first")
         wait(OVERLAP)
-        admit_next(OVERLAP)
         residual = tl.load(out + rows, rows < N).to(tl.float32)
         products = tl.zeros((ROWS, DEPTH), tl.float32)
         for start in tl.static_range(0, K, DEPTH):
@@ -53,16 +53,15 @@ def _gated_gemv(
     F: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, RMS: tl.constexpr, INT8: tl.constexpr, WAITS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    admit_next(OVERLAP and not WAITS)
+    admit_next(OVERLAP)
     each, inner = tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     rows = tl.minimum(tl.program_id(0) * (ROWS // 2) + each // 2, F - 1) + each % 2 * F  # a value, its gate, a value...
     tile = tl.load(weight + rows.to(tl.int64)[:, None] * K + inner, inner < K, 0, eviction_policy="evict_first")
     factor = tl.load(scale + rows).to(tl.float32) if INT8 else 1.0
-    if WAITS:
-        wait(OVERLAP)
-        admit_next(OVERLAP)
+    g = tl.load(gain + inner, inner < K, 0.0).to(tl.float32)
+    wait(OVERLAP and WAITS)
     unit, _ = standardize(tl.load(x + inner, inner < K, 0.0).to(tl.float32), inner < K, K, EPS, RMS)
-    total = factor * tl.sum(as_float(tile, INT8) * (unit * tl.load(gain + inner, inner < K, 0.0).to(tl.float32)), 1)
+    total = factor * tl.sum(as_float(tile, INT8) * (unit * g), 1)
     value, gate = tl.split(tl.reshape(total, (ROWS // 2, 2)))
     columns = tl.program_id(0) * (ROWS // 2) + tl.arange(0, ROWS // 2)
     tl.store(out + columns, value * gate * tl.sigmoid(gate), columns < F)
@@ -76,9 +75,11 @@ def tile(K: int, itemsize: int, kind: str) -> tuple[int, int, int]:
     if kind == "onto" and K > 4096:
         return (8, 2048, 8) if itemsize == 2 else (4, 2048, 2) if itemsize == 1 else (4, 2048, 4)
     if kind == "onto":
-        return 2, min(depth, 2048), 4
-    if depth <= 512:  # one warp needs no shared memory for its sums
-        return 8, depth, 1 if kind == "gated" else 4
+        return (4, depth, max(depth // 256, 4)) if K <= 2048 else (2, 2048, 4)
+    if kind == "gated" and depth <= 1024:  # one warp needs no shared memory for its sums
+        return min(4096 // depth, 8), depth, 1
+    if depth <= 512:
+        return 8, depth, 4
     if kind == "gated" and itemsize == 2:
         return 2, depth, min(max(depth // 1024, 1), 16)
     rows = max(16384 // itemsize // depth, 2)
