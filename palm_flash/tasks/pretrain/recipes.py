@@ -73,10 +73,22 @@ RECIPES = {
         weight_decay=0.7,
         embedding_decay=0.3,
     ),
-    # By extrapolation: these have not been run.
     "enwik8-10min": _recipe(
-        "30m", 1024, data="enwik8", seconds=600.0, batch_size=32, muon_lr=0.015, dropout=0.05, weight_decay=0.05
+        "30m",
+        8192,
+        **ENWIK8,
+        depth=16,
+        rotary_base=1e6,
+        seconds=490.0,
+        batch_size=12,
+        lr=0.002,
+        muon_lr=0.014,
+        decay_share=0.8,
+        dropout=0.0,
+        weight_decay=0.3,
+        embedding_decay=0.1,
     ),
+    # By extrapolation: this has not been run.
     "enwik8-1h": _recipe(
         "30m",
         2048,
