@@ -110,8 +110,8 @@ class RewardTraining(Supervised):
 
     def conclusion(self, results: dict[str, Any]) -> str:
         return (
-            f"Held-out {in_words(results)}. Step {results['best_step']} was kept as the best on these same records, "
-            f"which flatters it; the last step scores {results['last_accuracy']:.1%}."
+            f"Held-out {in_words(results)}. Step {results['best_step']} was kept, for the best {self.best_by} on these "
+            f"same records, which flatters it; the last step's accuracy is {results['last_accuracy']:.1%}."
         )
 
 

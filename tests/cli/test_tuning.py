@@ -94,7 +94,7 @@ def test_ratings_of_1_to_5_come_back_on_that_scale_from_the_best_checkpoint(tmp_
     summary, history = json.loads(out), lines((tmp_path / "run/metrics.jsonl").read_text())
     assert summary["valid_r2"] == max(line.get("valid_r2", 0) for line in history) and summary["valid_accuracy"] > 0.9
     assert summary["last_accuracy"] == history[-1]["valid_accuracy"] and summary["baseline_accuracy"] == 0.2
-    assert "95% interval" in err and "kept as the best on these same records" in err
+    assert "95% interval" in err and "kept, for the best valid_r2 on these same records" in err
 
     main(["score", "--model", "run", "--data", "ratings.csv", "--device", "cpu"])
     out, err = capsys.readouterr()
