@@ -39,7 +39,7 @@ SIZES = {
         "reviews": None,  # all of them
         "tests": 256,
         "tokenizer": "--vocab-size 16384",
-        "pretrain": "--preset books --depth 12 --batch-size 32 --weight-decay 0.4 --seconds 60",
+        "pretrain": "--preset books --depth 12 --batch-size 32 --weight-decay 0.4 --seconds 120",
         "reward": "--epochs 2 --lr 1e-4 --valid-share 0.04",
         "rl": "",
     },
