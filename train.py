@@ -2,7 +2,7 @@
 
     python train.py                      a first run that needs no network: minutes on a CPU or a GPU
     python train.py --data enwik8        downloads enwik8 into data/
-    python train.py --preset enwik8      a larger model that trains for about eight minutes on a GPU
+    python train.py --preset enwik8      a larger model that trains for eight minutes on a GPU
     python train.py --data book.txt --seconds 60
     python train.py --data 'shards/*.parquet' --tokenizer openai-community/gpt2     see docs/data.md
     torchrun --nproc-per-node 8 train.py --parallel fsdp     several GPUs: see docs/speed.md
